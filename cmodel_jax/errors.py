@@ -1,0 +1,9 @@
+"""What the package raises and warns about."""
+
+
+class InputError(ValueError):
+    """The data, a file or a parameter cannot be used. The message names the cause."""
+
+
+class ConvergenceWarning(UserWarning):
+    """EM stopped at `max_iter` while its objective was still rising."""

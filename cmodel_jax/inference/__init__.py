@@ -1,0 +1,1 @@
+"""The sum over hypotheses: log-potentials in; evidence and the best hypothesis out."""

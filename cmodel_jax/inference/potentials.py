@@ -1,0 +1,72 @@
+"""The terms of a hypothesis's log weight, as arrays."""
+
+import math
+from collections.abc import Callable
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Bool, Float
+
+from cmodel_jax.inference.xla import einsum
+
+# Finite stand-ins for log 0, so that no gradient is NaN. Padding must lose even to an impossible
+# hypothesis, which is all that some scenes have.
+LOG_ZERO = -1e12
+LOG_PADDING = -1e30
+
+
+def safe_log(p: Array) -> Array:
+    """log p, or LOG_ZERO with a zero gradient where p is 0."""
+    return jnp.where(p == 0, LOG_ZERO, jnp.log(jnp.where(p == 0, 1, p)))
+
+
+def presence_patterns(parts: int) -> Bool[np.ndarray, "2**F F"]:
+    """Which parts are present in each pattern, in the order of a flattened (2,)*F table."""
+    return (np.arange(2**parts)[:, None] >> np.arange(parts)[::-1] & 1).astype(bool)
+
+
+class Gaussian(eqx.Module):
+    """A Gaussian over part positions. If `relative`, only their differences are observed."""
+
+    mean: Float[Array, "F D"]
+    cov: Float[Array, "F*D F*D"]
+    relative: bool = eqx.field(static=True)
+
+    def whitening(
+        self, present: Bool[Array, "F"]
+    ) -> tuple[Float[Array, "F*D F*D"], Float[Array, ""]]:
+        """W and c such that the present parts' log density is c - |W (x - mean)|^2 / 2.
+
+        W is lower triangular. It has zero rows for missing parts and, if `relative`, for the first
+        present one.
+        """
+        parts, dims = self.mean.shape
+        contrast = jnp.eye(parts)
+        if self.relative:
+            reference = present & (jnp.cumsum(present) == 1)
+            contrast, present = contrast - reference, present & ~reference
+        contrast = jnp.kron(contrast * present[:, None], jnp.eye(dims))
+        observed = einsum("ab,bc,dc->ad", contrast, self.cov, contrast)
+        factor = jnp.linalg.cholesky(observed + jnp.diag(jnp.repeat(~present, dims)))
+        log_volume = jnp.log(jnp.diag(factor)).sum()
+        log_scale = -log_volume - present.sum() * dims * math.log(2 * math.pi) / 2
+        return solve_triangular(factor, contrast, lower=True), log_scale
+
+
+class Density(eqx.Module):
+    """Any density over part positions. `log_density(x, present)` must be a pytree."""
+
+    log_density: Callable[[Float[Array, "F D"], Bool[Array, "F"]], Float[Array, ""]]
+    relative: bool = eqx.field(static=True)
+
+
+class Potentials(eqx.Module):
+    """A hypothesis's log weight: its pattern's term, its points' terms and their geometry's."""
+
+    points: Float[Array, "N D"]  # from the scene's centre
+    centres: Float[Array, "I D"]
+    unary: Float[Array, "F N"]
+    patterns: Float[Array, "I 2**F"]
+    geometry: Gaussian | Density

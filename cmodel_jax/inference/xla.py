@@ -1,0 +1,70 @@
+"""What it takes to make XLA emit fast loops."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental.scheduling_groups import xla_metadata_call
+
+# A GPU would otherwise multiply matrices in TF32.
+einsum = functools.partial(jnp.einsum, precision="highest")
+
+
+def wide_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`jax.jit` with 512-bit vectors where the CPU has them. XLA's default is 256."""
+    nested = jax.jit(function, **options)
+    outermost = jax.jit(function, compiler_options={"xla_cpu_prefer_vector_width": 512}, **options)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # Only the outermost jit may have compiler options.
+        traced = any(map(is_traced, (jnp.zeros(()), *jax.tree.leaves((args, kwargs)))))
+        return (nested if traced else outermost)(*args, **kwargs)
+
+    return call
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def stage(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep a function from being fused with its neighbours.
+
+    XLA's CPU backend drops optimisation barriers and merges a whole tile into one loop that it
+    cannot vectorise, at a tenth of the speed. A call that is not inlined stays a loop of its own.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        return xla_metadata_call(function, inlineable="false")(*args)
+
+    return call
+
+
+# Minimax coefficients of 2^x on [-1/2, 1/2], highest power first. Relative error: 2e-7.
+_EXP2 = (1.326472e-3, 9.671513e-3, 5.550734e-2, 2.402224e-1, 6.931470e-1, 1.0)
+# Adding this rounds to an integer, and leaves float32's biased exponent in the low bits.
+_ROUNDER = np.float32(1.5 * 2**23 + 127)
+
+
+@jax.custom_jvp
+def exp2(x: Array) -> Array:
+    """2^x for x up to 1, at twice the speed of XLA's in float32."""
+    x = jnp.minimum(x, 1)  # far-off hypotheses have huge rounding errors, which must not overflow
+    if x.dtype != jnp.float32:
+        return jnp.exp2(x)
+    x = jnp.maximum(x, -127)
+    bits = lax.bitcast_convert_type(x + _ROUNDER, jnp.int32)
+    fraction = x - (bits - _ROUNDER.view(np.int32)).astype(jnp.float32)
+    power = _EXP2[0] * fraction + _EXP2[1]
+    for coefficient in _EXP2[2:]:
+        power = power * fraction + coefficient
+    return power * lax.bitcast_convert_type(bits << 23, jnp.float32)
+
+
+exp2.defjvps(lambda tangent, value, _: tangent * value * float(np.log(2)))

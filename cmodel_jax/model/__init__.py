@@ -1,0 +1,1 @@
+"""The generative process and its components."""

@@ -1,0 +1,110 @@
+"""Scenes as device arrays, with the plan of their hypotheses."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from cmodel_jax.inference.plan import (
+    Kernel,
+    Plan,
+    check_size,
+    choose_kernels,
+    make_plan,
+    reserve,
+    round_up,
+)
+from cmodel_jax.scenes import Scenes
+
+
+class Data(eqx.Module):
+    """What components see of the scenes. It is a pytree, so it can be an argument of `jax.jit`.
+
+    Scenes and points are padded to sizes that recur. Their weights are 0 there, and otherwise 1.
+    """
+
+    points: Float[Array, "N D"]  # from the scene's centre
+    types: Int[Array, "N"]
+    attributes: Float[Array, "N A"]
+    scene: Int[Array, "N"]
+    point_weight: Float[Array, "N"]
+    centres: Float[Array, "I D"]
+    counts: Float[Array, "I T"]
+    log_area: Float[Array, "I"]
+    scene_weight: Float[Array, "I"]
+    plan: Plan
+
+
+class PlannedScenes(eqx.Module):
+    """Scenes made ready for one list of part types, by `Constellation.plan`."""
+
+    data: Data
+    n_scenes: int = eqx.field(static=True)
+    part_types: tuple[int, ...] = eqx.field(static=True)
+
+
+class Layout(NamedTuple):
+    """The sizes of a `Data`. Those with one layout share compiled code, and can be stacked."""
+
+    kernels: tuple[Kernel, ...]
+    scenes: int
+    points: int
+
+
+def lay_out(
+    sets: Sequence[Scenes], part_types: tuple[int, ...], previous: Layout | None = None
+) -> Layout:
+    """A layout that holds any of the sets: `previous`, if that is large enough."""
+    counts = [_counts(scenes, max(part_types) + 1)[:, part_types] for scenes in sets]
+    for each in counts:
+        check_size(each)
+    largest = max(counts, key=lambda each: (each + 1.0).prod(1).sum())
+    layout = previous or Layout(reserve(choose_kernels(largest), largest), 16, 512)
+    kernels = layout.kernels
+    for each in counts if previous or len(sets) > 1 else []:
+        kernels = reserve(kernels, each)
+    return Layout(
+        kernels,
+        round_up(max(map(len, sets)), layout.scenes),
+        round_up(max(len(scenes.points) for scenes in sets), layout.points),
+    )
+
+
+def pack(scenes: Scenes, part_types: tuple[int, ...], n_types: int, layout: Layout) -> Data:
+    """Centre and pad the scenes, on the host. Points of types from `n_types` up are left out."""
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    scene, counts = scenes.scene_index, _counts(scenes, n_types)
+    known = scenes.types < n_types
+    sums = np.stack([np.bincount(scene, x * known, len(scenes)) for x in scenes.points.T], 1)
+    # The centre is rounded first, so that it and the points from it add up without loss.
+    centres = (sums / np.maximum(counts.sum(1), 1)[:, None]).astype(dtype)
+
+    def pad(values: np.ndarray, size: int, kind: np.dtype | type = dtype) -> Array:
+        padded = np.zeros((size, *values.shape[1:]), kind)
+        padded[: len(values)] = values
+        return padded  # type: ignore[return-value]
+
+    log_area = np.log(scenes.extent).sum(1)
+    typical = log_area.mean() if len(scenes) else 0
+    return Data(
+        points=pad(scenes.points - centres[scene], layout.points),
+        types=pad(scenes.types * known, layout.points, np.int32),
+        attributes=pad(scenes.attributes, layout.points),
+        scene=pad(scene, layout.points, np.int32),
+        point_weight=pad(known, layout.points),
+        centres=pad(centres, layout.scenes),
+        counts=pad(counts, layout.scenes),
+        log_area=pad(np.append(log_area, [typical] * (layout.scenes - len(scenes))), layout.scenes),
+        scene_weight=pad(np.ones(len(scenes)), layout.scenes),
+        plan=make_plan(
+            scene, scenes.types, part_types, counts[:, part_types], layout.kernels, layout.points
+        ),
+    )
+
+
+def _counts(scenes: Scenes, n_types: int) -> Int[np.ndarray, "I T"]:
+    cell = (scenes.scene_index * n_types + scenes.types)[scenes.types < n_types]
+    return np.bincount(cell, minlength=len(scenes) * n_types).reshape(len(scenes), n_types)

@@ -1,0 +1,82 @@
+"""Which parts are present: p(d)."""
+
+import abc
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from cmodel_jax.inference.potentials import presence_patterns, safe_log
+from cmodel_jax.model.component import (
+    PSEUDO_COUNT,
+    Component,
+    Statistics,
+    as_floats,
+    concrete,
+    require,
+)
+from cmodel_jax.model.data import Data
+
+
+class Presence(Component):
+    """A distribution over presence patterns."""
+
+    @abc.abstractmethod
+    def log_table(self) -> Float[Array, "2**F"]:
+        """log p(d) for each row d of `presence_patterns`."""
+
+    def sample(self, key: PRNGKeyArray) -> Bool[Array, "F"]:
+        table = self.log_table()
+        patterns = jnp.asarray(presence_patterns(len(table).bit_length() - 1))
+        return patterns[jax.random.categorical(key, table)]
+
+
+class IndependentPresence(Presence):
+    """Part f is present with probability `probs[f]`, whatever the others do."""
+
+    probs: Float[Array, "F"] = eqx.field(converter=as_floats)
+
+    def __check_init__(self) -> None:
+        require(self.probs.ndim == 1, f"presence has shape {self.probs.shape}, not (F,)")
+        if (probs := concrete(self.probs, "presence")) is not None:
+            require(((probs >= 0) & (probs <= 1)).all(), "presence must lie between 0 and 1")
+
+    def log_table(self) -> Array:
+        present = presence_patterns(len(self.probs))
+        return jnp.where(present, safe_log(self.probs), safe_log(1 - self.probs)).sum(1)
+
+    def sample(self, key: PRNGKeyArray) -> Array:
+        return jax.random.bernoulli(key, self.probs)
+
+    def m_step(self, statistics: Statistics) -> "IndependentPresence":
+        present = presence_patterns(len(self.probs))
+        seen = (statistics.patterns[:, None] * present).sum(0)
+        probs = (seen + PSEUDO_COUNT) / (statistics.patterns.sum() + 2 * PSEUDO_COUNT)
+        return IndependentPresence(jnp.minimum(probs, 1 - jnp.finfo(probs.dtype).eps))
+
+    def log_prior(self, data: Data) -> Array:
+        return PSEUDO_COUNT * (safe_log(self.probs) + safe_log(1 - self.probs)).sum()
+
+
+class JointPresence(Presence):
+    """A full table of shape (2,)*F, indexed by the presence pattern."""
+
+    table: Float[Array, "..."] = eqx.field(converter=as_floats)
+
+    def __check_init__(self) -> None:
+        shape = self.table.shape
+        require(set(shape) == {2}, f"the presence table has shape {shape}, not (2,)*F")
+        if (table := concrete(self.table, "the presence table")) is not None:
+            require((table >= 0).all(), "the presence table has a negative entry")
+            require(abs(table.sum() - 1) < 1e-3, f"the presence table sums to {table.sum():g}, not 1")
+
+    def log_table(self) -> Array:
+        return safe_log(self.table.ravel())
+
+    def m_step(self, statistics: Statistics) -> "JointPresence":
+        counts = statistics.patterns + PSEUDO_COUNT
+        return JointPresence((counts / counts.sum()).reshape(self.table.shape))
+
+    def log_prior(self, data: Data) -> Array:
+        return PSEUDO_COUNT * self.log_table().sum()

@@ -1,0 +1,64 @@
+"""The generative process, run forwards (section 3.2.3 of the thesis)."""
+
+from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from cmodel_jax.inference.plan import round_up
+from cmodel_jax.scenes import Scenes, ranks
+
+if TYPE_CHECKING:
+    from cmodel_jax.model.constellation import Constellation
+
+
+def sample_scenes(
+    model: "Constellation",
+    key: PRNGKeyArray,
+    extent: np.ndarray,
+    origin: np.ndarray,
+    with_object: np.ndarray,
+) -> tuple[Scenes, Int[np.ndarray, "I F"]]:
+    """Draw one scene per row of `extent`, and its true hypothesis."""
+    clutter_key, object_key, attribute_key, order_key = jax.random.split(key, 4)
+    n = len(extent)
+
+    counts, clutter = model.clutter.sample(clutter_key, extent)
+    clutter_scene, clutter_type = np.divmod(
+        np.repeat(np.arange(counts.size), counts.ravel()), counts.shape[1]
+    )
+
+    draws = _sample_objects(model, jax.random.split(object_key, round_up(n, 16)))
+    present, x, place = (np.asarray(draw)[:n] for draw in draws)
+    if model.shape.invariance == "translation":
+        x = x - x.mean(1, keepdims=True) + (origin + place * extent)[:, None]
+    object_scene, object_part = np.nonzero(present & with_object[:, None])
+
+    scene = np.concatenate([clutter_scene, object_scene])
+    part = np.concatenate([np.full(len(clutter), -1), object_part])
+    types = np.concatenate([clutter_type, np.array(model.part_types)[object_part]])
+    points = np.concatenate([clutter + origin[clutter_scene], x[object_scene, object_part]])
+
+    # Shuffling each scene makes all hypotheses equally likely.
+    noise = np.asarray(jax.random.bits(order_key, (round_up(len(scene), 1024, 1),)))
+    order = np.lexsort((noise[: len(scene)], scene))
+    scene, part, types, points = scene[order], part[order], types[order], points[order]
+    sizes = np.bincount(scene, minlength=n)
+    truth = np.full(present.shape, -1)
+    truth[scene[part >= 0], part[part >= 0]] = ranks(sizes)[part >= 0]
+
+    attributes = np.zeros((len(scene), 0))
+    if model.attributes is not None:
+        attributes = np.asarray(model.attributes.sample(attribute_key, types, part), float)
+    return Scenes(points, types, attributes, sizes, extent, origin, model.type_names), truth
+
+
+@jax.jit
+def _sample_objects(model: "Constellation", keys: PRNGKeyArray) -> tuple[Array, Array, Array]:
+    def one(key: PRNGKeyArray) -> tuple[Array, Array, Array]:
+        presence_key, shape_key, place_key = jax.random.split(key, 3)
+        x = model.shape.sample(shape_key)
+        return model.presence.sample(presence_key), x, jax.random.uniform(place_key, x.shape[1:])
+
+    return jax.vmap(one)(keys)

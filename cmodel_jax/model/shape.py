@@ -1,0 +1,153 @@
+"""Where the parts are."""
+
+import abc
+from typing import Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import cho_solve
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+
+from cmodel_jax.inference.potentials import Density, Gaussian
+from cmodel_jax.inference.xla import einsum
+from cmodel_jax.model.component import Component, Statistics, as_floats, concrete, require
+from cmodel_jax.model.data import Data
+
+Invariance = Literal["translation", "none"]
+
+# The weak prior favours round shapes of any size, with the weight of this many scenes. A floor,
+# relative to the spread of the points, keeps the covariance positive.
+_ROUNDNESS = 1.0
+_FLOOR = 1e-8
+
+
+class Shape(Component):
+    """A density over the positions of the present parts. Only `log_density` is required.
+
+    With `invariance = "translation"` it is the density of their differences, and the model
+    supplies the uniform position of the whole.
+    """
+
+    invariance: Invariance = eqx.field(static=True, default="none", kw_only=True)
+
+    @abc.abstractmethod
+    def log_density(self, x: Float[Array, "F D"], present: Bool[Array, "F"]) -> Float[Array, ""]:
+        """The marginal over the present parts. Other rows of `x` are finite and meaningless."""
+
+    def sample(self, key: PRNGKeyArray) -> Float[Array, "F D"]:
+        raise NotImplementedError(f"{type(self).__name__} has no sample method")
+
+    def geometry(self) -> Gaussian | Density:
+        """The potential that inference sums. A `Gaussian` gets the fast kernel."""
+        return Density(self.log_density, self.invariance == "translation")
+
+    def expected_positions(self, x: Float[Array, "F D"], present: Bool[Array, "F"]) -> Array:
+        """Fill the missing rows of `x` with their conditional means, or NaN where unknown."""
+        return jnp.where(present[:, None], x, jnp.nan)
+
+
+class GaussianShape(Shape):
+    """A joint Gaussian. `cov` is in the order of `mean.ravel()`; a vector makes it diagonal."""
+
+    mean: Float[Array, "F D"]
+    cov: Float[Array, "F*D F*D"]
+    diagonal: bool = eqx.field(static=True)  # whether learning keeps it so
+
+    def __init__(
+        self, mean: ArrayLike, cov: ArrayLike, invariance: Invariance = "translation"
+    ) -> None:
+        self.mean, cov = as_floats(mean), as_floats(cov)
+        self.diagonal = cov.ndim == 1
+        self.cov = jnp.diag(cov) if self.diagonal else cov
+        self.invariance = invariance
+
+    def __check_init__(self) -> None:
+        require(
+            self.invariance in ("translation", "none"),
+            f"invariance is {self.invariance!r}, not 'translation' or 'none'",
+        )
+        require(self.mean.ndim == 2, f"mean has shape {self.mean.shape}, not (F, D)")
+        wanted = (self.mean.size, self.mean.size)
+        require(self.cov.shape == wanted, f"the covariance has shape {self.cov.shape}, not {wanted}")
+        concrete(self.mean, "mean")
+        if (cov := concrete(self.cov, "the covariance")) is not None:
+            symmetric = np.abs(cov - cov.T).max() <= 1e-4 * np.abs(cov).max()
+            require(symmetric, "the covariance is not symmetric")
+            require(np.linalg.eigvalsh(cov)[0] > 0, "the covariance is not positive definite")
+
+    def geometry(self) -> Gaussian:
+        return Gaussian(self.mean, self.cov, self.invariance == "translation")
+
+    def log_density(self, x: Array, present: Array) -> Array:
+        whitening, log_scale = self.geometry().whitening(present)
+        z = einsum("ab,b->a", whitening, (x - self.mean).ravel())
+        return log_scale - (z**2).sum() / 2
+
+    def sample(self, key: PRNGKeyArray) -> Array:
+        noise = jax.random.normal(key, (self.mean.size,))
+        return self.mean + einsum("ab,b->a", jnp.linalg.cholesky(self.cov), noise).reshape(
+            self.mean.shape
+        )
+
+    def expected_positions(self, x: Array, present: Array) -> Array:
+        whitening, _ = self.geometry().whitening(present)
+        z = einsum("ab,b->a", whitening, (x - self.mean).ravel())
+        expected = self.mean + einsum("ab,cb,c->a", self.cov, whitening, z).reshape(x.shape)
+        if self.invariance == "translation":
+            expected += jnp.where(present.any(), (x - expected)[present.argmax()], jnp.nan)
+        return jnp.where(present[:, None], x, expected)
+
+    def m_step(self, statistics: Statistics) -> "GaussianShape":
+        assert statistics.residual is not None and statistics.scatter is not None
+        scenes = statistics.patterns.sum()
+        shift = statistics.residual / scenes
+        mean = self.mean + shift
+        if self.invariance == "translation":
+            mean -= mean.mean(0)
+        if not (free := self._free_dimensions()):
+            return eqx.tree_at(lambda shape: shape.mean, self, mean)
+        size = _ROUNDNESS * free / self._precision_trace_and_log_det()[0] + _floor(statistics.data)
+        scatter = statistics.scatter - scenes * jnp.outer(shift, shift)
+        cov = ((scatter + scatter.T) / 2 + size * jnp.eye(mean.size)) / (scenes + _ROUNDNESS)
+        cov = jnp.diag(jnp.diag(cov)) if self.diagonal else self._fix_translation(cov)
+        # Rounding errors must not outweigh the thinnest direction.
+        cov += jnp.diag(jnp.diag(cov)) * 16 * jnp.finfo(cov.dtype).eps
+        return eqx.tree_at(lambda shape: (shape.mean, shape.cov), self, (mean, cov))
+
+    def log_prior(self, data: Data) -> Array | float:
+        if not (free := self._free_dimensions()):
+            return 0.0
+        trace, log_det = self._precision_trace_and_log_det()
+        return -(_ROUNDNESS * (log_det + free * jnp.log(trace / free)) + _floor(data) * trace) / 2
+
+    def _free_dimensions(self) -> int:
+        """The covariance's rank, less the directions in which all parts move together."""
+        fixed = self.invariance == "translation" and not self.diagonal
+        return self.mean.size - fixed * self.mean.shape[1]
+
+    def _fix_translation(self, cov: Array) -> Array:
+        """Give the directions that no data constrain the mean variance of the others."""
+        if (free := self._free_dimensions()) == self.mean.size:
+            return cov
+        parts, dims = self.mean.shape
+        common = np.kron(np.full((parts, parts), 1 / parts), np.eye(dims))
+        centring = np.eye(len(common)) - common
+        cov = einsum("ab,bc,cd->ad", centring, cov, centring)
+        return (cov + cov.T) / 2 + common * jnp.trace(cov) / free
+
+    def _precision_trace_and_log_det(self) -> tuple[Array, Array]:
+        """Of the covariance's free dimensions."""
+        cov = self._fix_translation(self.cov)
+        variance = jnp.trace(cov) / len(cov)
+        factor, free = jnp.linalg.cholesky(cov / variance), self._free_dimensions()
+        trace = jnp.trace(cho_solve((factor, True), jnp.eye(len(cov)))) - (len(cov) - free)
+        return trace / variance, 2 * jnp.log(jnp.diag(factor)).sum() + free * jnp.log(variance)
+
+
+def _floor(data: Data) -> Array:
+    weight = data.point_weight / jnp.maximum(data.point_weight.sum(), 1)
+    spread = (weight * (data.points**2).mean(1)).sum()
+    typical_side = jnp.exp(data.log_area.mean() / data.points.shape[1])
+    return _FLOOR * jnp.where(spread > 0, spread, typical_side**2)

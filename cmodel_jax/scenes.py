@@ -1,0 +1,273 @@
+"""Sets of typed points: the only data that a model sees."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, overload
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from cmodel_jax.errors import InputError
+
+MAX_TYPES = 10_000
+
+
+class Scene(NamedTuple):
+    """One scene's points, in the order in which they were given."""
+
+    points: np.ndarray
+    types: np.ndarray
+    attributes: np.ndarray
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True, eq=False, repr=False)
+class Scenes:
+    """Scenes of typed points, stored end to end on the host in float64.
+
+    Build them with `from_points` or `from_table`. They are immutable, and constants to `jax.jit`.
+    An integer index gives a `Scene`; a slice, mask or list of indices gives `Scenes`.
+    """
+
+    points: np.ndarray  # (N, D)
+    types: np.ndarray  # (N,) numbers, which index `type_names` if there are any
+    attributes: np.ndarray  # (N, A), where A may be 0
+    sizes: np.ndarray  # (I,) points in each scene
+    extent: np.ndarray  # (I, D)
+    origin: np.ndarray  # (I, D)
+    type_names: tuple[str, ...] | None = None
+    plans: dict[Any, Any] = field(default_factory=dict, init=False)  # kept by models, for reuse
+
+    def __post_init__(self) -> None:
+        for values, name in ((self.points, "coordinate"), (self.attributes, "attribute")):
+            bad = np.flatnonzero(~np.isfinite(values).all(1))
+            if len(bad):
+                scene = self.scene_index[bad[0]]
+                point = bad[0] - self.starts[scene]
+                raise InputError(f"scene {scene}, point {point}: a NaN or infinite {name}")
+        if not (np.isfinite(self.extent + self.origin).all() and (self.extent > 0).all()):
+            raise InputError("extent must be positive and finite, and origin finite")
+        for values in (self.points, self.types, self.attributes, self.sizes, self.extent):
+            values.setflags(write=False)
+
+    @classmethod
+    def from_points(
+        cls,
+        points: Sequence[ArrayLike],
+        types: Sequence[ArrayLike],
+        extent: ArrayLike,
+        *,
+        origin: ArrayLike = 0.0,
+        attributes: Sequence[ArrayLike] | None = None,
+    ) -> "Scenes":
+        """Gather scenes from one array each.
+
+        Parameters
+        ----------
+        points : per scene, (n, D) coordinates; n may be 0
+        types : per scene, (n,) numbers from 0, or names
+        extent, origin : (D,) or (I, D), the size and the lower corner of the region observed
+        attributes : per scene, (n, A) or (n,) measurements, such as a detector's response
+        """
+        dims = np.atleast_1d(extent).shape[-1]
+        labels = [np.asarray(t).ravel() for t in types]
+        sizes = np.array([len(t) for t in labels], int)
+        used = [t for t in labels if len(t)]
+        codes, names = encode_types(np.concatenate(used) if used else np.zeros(0, int))
+        return cls(
+            _join(points, sizes, "points", dims),
+            codes,
+            np.zeros((len(codes), 0)) if attributes is None else _join(attributes, sizes),
+            sizes,
+            per_scene(extent, len(sizes), dims, "extent"),
+            per_scene(origin, len(sizes), dims, "origin"),
+            names,
+        )
+
+    @classmethod
+    def from_table(
+        cls,
+        table: Any,
+        *,
+        coordinates: str | Sequence[str],
+        extent: ArrayLike,
+        scene: str = "scene",
+        type: str = "type",
+        attributes: str | Sequence[str] = (),
+        origin: ArrayLike = 0.0,
+        scene_ids: ArrayLike | None = None,
+    ) -> "Scenes":
+        """Gather scenes from a pandas or polars frame, or a dict of arrays, with a row per point.
+
+        `coordinates`, `scene`, `type` and `attributes` name columns. Scenes come in the order of
+        their first rows, or of `scene_ids`, which can also list scenes that have no rows.
+        """
+        ids = _column(table, scene).tolist()
+        if any(_is_blank(name) for name in set(ids)):
+            raise InputError(f"column {scene!r} has an empty value")
+        listed = dict.fromkeys(ids) if scene_ids is None else np.asarray(scene_ids).tolist()
+        number = {name: i for i, name in enumerate(listed)}
+        if len(number) < len(listed) or not number.keys() >= set(ids):
+            raise InputError(f"scene_ids must list each value of column {scene!r} once")
+        index = np.array([number[name] for name in ids], int)
+        order = np.argsort(index, kind="stable")
+        points = _numbers(table, coordinates, len(ids))
+        codes, names = encode_types(_column(table, type, len(ids)))
+        return cls(
+            points[order],
+            codes[order],
+            _numbers(table, attributes, len(ids))[order],
+            np.bincount(index, minlength=len(number)),
+            per_scene(extent, len(number), points.shape[1], "extent"),
+            per_scene(origin, len(number), points.shape[1], "origin"),
+            names,
+        )
+
+    @property
+    def dims(self) -> int:
+        return self.points.shape[1]
+
+    @property
+    def n_types(self) -> int:
+        return len(self.type_names) if self.type_names else int(self.types.max(initial=-1)) + 1
+
+    @property
+    def starts(self) -> np.ndarray:
+        """The row of each scene's first point."""
+        return np.cumsum(self.sizes) - self.sizes
+
+    @property
+    def scene_index(self) -> np.ndarray:
+        """The scene of each point."""
+        return np.repeat(np.arange(len(self)), self.sizes)
+
+    def of_types(self, types: Sequence[int]) -> "Scenes":
+        """Keep the points of these types, which are renumbered in the order given."""
+        number = np.full(max(self.n_types, *(t + 1 for t in types)), -1)
+        number[list(types)] = np.arange(len(types))
+        keep = np.flatnonzero(number[self.types] >= 0)
+        return replace(
+            self,
+            points=self.points[keep],
+            types=number[self.types[keep]],
+            attributes=self.attributes[keep],
+            sizes=np.bincount(self.scene_index[keep], minlength=len(self)),
+            type_names=self.type_names and tuple(self.type_names[t] for t in types),
+        )
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __iter__(self) -> Iterator[Scene]:
+        return map(self._scene, self.starts, self.sizes)
+
+    @overload
+    def __getitem__(self, index: int) -> Scene: ...
+    @overload
+    def __getitem__(self, index: slice | list[int] | np.ndarray) -> "Scenes": ...
+    def __getitem__(self, index: Any) -> "Scene | Scenes":
+        starts, sizes = self.starts[index], self.sizes[index]
+        if np.ndim(sizes) == 0:
+            return self._scene(starts, sizes)
+        rows = np.repeat(starts, sizes) + ranks(sizes)
+        return Scenes(
+            self.points[rows],
+            self.types[rows],
+            self.attributes[rows],
+            sizes,
+            self.extent[index],
+            self.origin[index],
+            self.type_names,
+        )
+
+    def __repr__(self) -> str:
+        return f"Scenes({len(self)} scenes, {len(self.points)} points in {self.dims}-D)"
+
+    def _scene(self, start: Any, size: Any) -> Scene:
+        rows = slice(start, start + size)
+        return Scene(self.points[rows], self.types[rows], self.attributes[rows])
+
+
+def ranks(sizes: np.ndarray) -> np.ndarray:
+    """Count from 0 within each of the consecutive groups of these sizes."""
+    return np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+
+
+def encode_types(labels: np.ndarray) -> tuple[np.ndarray, tuple[str, ...] | None]:
+    """Number the types. Names are numbered in sorted order, and returned too."""
+    if labels.dtype.kind == "O":
+        if any(_is_blank(label) for label in labels):
+            raise InputError("a type is missing")
+        labels = np.array(labels.tolist())
+    if labels.dtype.kind in "UST":
+        names, codes = np.unique(labels.astype(str), return_inverse=True)
+        if len(names) > MAX_TYPES:
+            raise InputError(f"{len(names):,} types are more than the limit of {MAX_TYPES:,}")
+        return codes, tuple(names.tolist())
+    numbers = labels.astype(float)
+    bad = ~((numbers >= 0) & (numbers < MAX_TYPES) & (numbers == np.round(numbers)))
+    if bad.any():
+        raise InputError(
+            f"type {labels[bad][0]} is neither a name nor a whole number from 0 to {MAX_TYPES - 1}"
+        )
+    return numbers.astype(int), None
+
+
+def per_scene(values: ArrayLike, scenes: int, dims: int, name: str) -> np.ndarray:
+    """Give every scene its own row of `values`."""
+    array = np.asarray(values, float)
+    if array.shape not in {(), (dims,), (scenes, dims)}:
+        raise InputError(f"{name} has shape {array.shape}, not ({dims},) or ({scenes}, {dims})")
+    return np.broadcast_to(array, (scenes, dims)).copy()
+
+
+def _join(
+    arrays: Sequence[ArrayLike], sizes: np.ndarray, name: str = "attributes", width: int = 0
+) -> np.ndarray:
+    if len(arrays) != len(sizes):
+        raise InputError(f"{name} are given for {len(arrays)} scenes, but types for {len(sizes)}")
+    rows = []
+    for i, (given, size) in enumerate(zip(arrays, sizes, strict=True)):
+        array = np.asarray(given, float)
+        if array.size == size == 0 and array.ndim < 2:
+            continue
+        array = array[:, None] if array.ndim == 1 else array
+        width = width or array.shape[-1]
+        if array.shape != (size, width):
+            raise InputError(
+                f"scene {i}: {name} have shape {np.shape(given)}, expected ({size}, {width})"
+            )
+        rows.append(array)
+    return np.concatenate(rows) if rows else np.zeros((0, width or 1))
+
+
+def _is_blank(value: Any) -> bool:
+    """Whether this is how a data frame marks a missing value."""
+    return value is None or (not isinstance(value, str) and str(value) in {"nan", "<NA>", "NaT"})
+
+
+def _column(table: Any, name: str, rows: int | None = None) -> np.ndarray:
+    if name not in table:
+        names = ", ".join(map(repr, getattr(table, "columns", table)))
+        raise InputError(f"the table has no column {name!r}; it has {names}")
+    column = np.asarray(table[name])
+    if column.ndim != 1 or rows not in (None, len(column)):
+        raise InputError(f"column {name!r} has shape {column.shape}, not one value per row")
+    return column
+
+
+def _numbers(table: Any, names: str | Sequence[str], rows: int) -> np.ndarray:
+    names = [names] if isinstance(names, str) else names
+    numbers = np.zeros((rows, len(names)))
+    for k, name in enumerate(names):
+        column = _column(table, name, rows)
+        if column.dtype.kind in "mM":
+            raise InputError(f"column {name!r} holds times: convert it to the extent's unit")
+        try:
+            numbers[:, k] = column
+        except (TypeError, ValueError) as error:
+            raise InputError(f"column {name!r} is not numeric: {error}") from None
+        if len(bad := np.flatnonzero(~np.isfinite(numbers[:, k]))):
+            raise InputError(f"column {name!r}, row {bad[0]}: a NaN, empty or infinite value")
+    return numbers
