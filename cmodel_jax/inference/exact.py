@@ -40,6 +40,15 @@ def best_hypothesis(potentials: Potentials, plan: Plan) -> Int[Array, "I F"]:
     return best.at[jnp.arange(len(peak))[:, None], part].set(plan.point[candidate], mode="drop")
 
 
+def log_weight(potentials: Potentials, hypotheses: Int[Array, "I F"]) -> Float[Array, "I"]:
+    """The log weight of one given hypothesis per scene."""
+    present, parts = hypotheses >= 0, jnp.arange(hypotheses.shape[1])
+    geometry = jax.vmap(potentials.geometry.log_density)(potentials.positions(hypotheses), present)
+    pattern = (present << parts[::-1]).sum(1)
+    unary = jnp.where(present, potentials.unary[parts, hypotheses], 0).sum(1)
+    return geometry + unary + potentials.patterns[jnp.arange(len(pattern)), pattern]
+
+
 def _kernel(potentials: Potentials) -> ModuleType:
     return gaussian_tiles if isinstance(potentials.geometry, Gaussian) else density_tiles
 

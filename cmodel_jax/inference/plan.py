@@ -25,6 +25,7 @@ PADDING, MISSING = 0, 1
 
 _MAX_BLOCK = 20  # blocks are unrolled, so this bounds the time to compile
 _STEP_HYPOTHESES = 2**19  # one step of a kernel stays in the cache
+_COMPILE_NS = 1e9
 _SMALL_JOB_NS = 1e6  # below this, a kernel that is already compiled beats one that fits
 
 
@@ -85,13 +86,16 @@ def check_size(counts: Int[np.ndarray, "I F"]) -> None:
         )
 
 
-def choose_kernels(counts: Int[np.ndarray, "I F"]) -> tuple[Kernel, ...]:
-    """Pick the tile shapes that are fastest for these numbers of candidates."""
+def choose_kernels(counts: Int[np.ndarray, "I F"], reuse: int | None = None) -> tuple[Kernel, ...]:
+    """Pick the tile shapes that are fastest for these numbers of candidates.
+
+    If it is known that they will be run `reuse` times, the time to compile them counts too.
+    """
     parts = counts.shape[1]
     sample = counts[:: max(1, (len(counts) << parts) // 8192)]
-    cells, present = _cells(sample)[2], None
-    present = presence_patterns(parts).sum(1)[_cells(sample)[1]]
-    scale = len(counts) / max(len(sample), 1)
+    _, pattern, cells = _cells(sample)
+    present = presence_patterns(parts).sum(1)[pattern]
+    scale = (reuse or 1) * len(counts) / max(len(sample), 1)
 
     standard = (1,) * max(parts - 4, 0) + (4,) * min(parts, 4)
     if scale * _cost(cells, standard) < _SMALL_JOB_NS:
@@ -103,12 +107,13 @@ def choose_kernels(counts: Int[np.ndarray, "I F"]) -> tuple[Kernel, ...]:
     groups[1] = cells[present <= 1, -1:]
     own = {k: _best_blocks(group, largest) for k, group in groups.items() if len(group)}
     total = sum(_cost(groups[k], blocks) for k, blocks in own.items())
+    worthwhile = max(0.08 * total, _COMPILE_NS / scale if reuse else 0)
     kernels: list[Kernel] = []
     for k, blocks in own.items():
         # Another kernel takes time to compile, so it has to save a good share of the whole.
         if kernels:
             wide = cells[present == k if k > 1 else present <= 1]
-            if _cost(wide, kernels[-1].blocks) - _cost(wide, blocks) < 0.08 * total:
+            if _cost(wide, kernels[-1].blocks) - _cost(wide, blocks) < worthwhile:
                 continue
             kernels[-1] = kernels[-1]._replace(fewest=k + 1)
         kernels.append(Kernel(blocks if kernels else (1,) * (parts - k) + blocks, 0))

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from cmodel_jax.inference.xla import einsum
 
@@ -54,6 +54,10 @@ class Gaussian(eqx.Module):
         log_scale = -log_volume - present.sum() * dims * math.log(2 * math.pi) / 2
         return solve_triangular(factor, contrast, lower=True), log_scale
 
+    def log_density(self, x: Float[Array, "F D"], present: Bool[Array, "F"]) -> Float[Array, ""]:
+        whitening, log_scale = self.whitening(present)
+        return log_scale - (einsum("ab,b->a", whitening, (x - self.mean).ravel()) ** 2).sum() / 2
+
 
 class Density(eqx.Module):
     """Any density over part positions. `log_density(x, present)` must be a pytree."""
@@ -70,3 +74,8 @@ class Potentials(eqx.Module):
     unary: Float[Array, "F N"]
     patterns: Float[Array, "I 2**F"]
     geometry: Gaussian | Density
+
+    def positions(self, hypotheses: Int[Array, "I F"]) -> Float[Array, "I F D"]:
+        """The points of one hypothesis per scene, as the geometry takes them."""
+        points = self.points[hypotheses]
+        return points if self.geometry.relative else points + self.centres[:, None]

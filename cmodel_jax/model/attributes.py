@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.stats import norm
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from cmodel_jax.inference.xla import einsum
 from cmodel_jax.model.component import Component, Statistics, as_floats, concrete, require
 from cmodel_jax.model.data import Data
+
+_PRIOR_POINTS = 1.0  # the weak prior is one point's worth of the distribution over all points
 
 
 class Attributes(Component):
@@ -63,18 +65,18 @@ class GaussianAttributes(Attributes):
         std = jnp.concatenate([self.part_std, self.clutter_std])[row]
         return mean + std * jax.random.normal(key, mean.shape)
 
+    @classmethod
+    def of_types(cls, data: Data, part_types: np.ndarray) -> "GaussianAttributes":
+        """Parts and clutter alike get the mean and deviation of their type's points."""
+        mean, std = _estimate(data, _of_type(data) * data.point_weight)
+        return cls(mean[part_types], std[part_types], mean, std)
+
     def m_step(self, statistics: Statistics) -> "GaussianAttributes":
-        data, parts = statistics.data, len(self.part_mean)
-        centre, scale = _pooled(data)
+        data = statistics.data
         unclaimed = jnp.maximum(data.point_weight - statistics.marginals.sum(0), 0)
-        of_type = data.types == jnp.arange(len(self.clutter_mean))[:, None]
-        weights = jnp.concatenate([statistics.marginals, of_type * unclaimed])
-        z = (data.attributes - centre) / scale
-        total = weights.sum(1, keepdims=True) + _PRIOR_POINTS
-        mean = einsum("rn,na->ra", weights, z) / total
-        variance = (einsum("rn,na->ra", weights, z**2) + _PRIOR_POINTS) / total - mean**2
-        mean, std = centre + scale * mean, scale * jnp.sqrt(jnp.maximum(variance, 1e-6))
-        return GaussianAttributes(mean[:parts], std[:parts], mean[parts:], std[parts:])
+        return GaussianAttributes(
+            *_estimate(data, statistics.marginals), *_estimate(data, _of_type(data) * unclaimed)
+        )
 
     def log_prior(self, data: Data) -> Array:
         centre, scale = _pooled(data)
@@ -83,7 +85,18 @@ class GaussianAttributes(Attributes):
         return -_PRIOR_POINTS * (jnp.log(std) + (1 + mean**2) / (2 * std**2)).sum()
 
 
-_PRIOR_POINTS = 1.0  # the prior is one point's worth of the pooled distribution
+def _of_type(data: Data) -> Bool[Array, "T N"]:
+    return data.types == jnp.arange(data.counts.shape[1])[:, None]
+
+
+def _estimate(data: Data, weights: Float[Array, "rows N"]) -> tuple[Array, Array]:
+    """The most probable mean and deviation for each row of weights."""
+    centre, scale = _pooled(data)
+    z = (data.attributes - centre) / scale
+    total = weights.sum(1, keepdims=True) + _PRIOR_POINTS
+    mean = einsum("rn,na->ra", weights, z) / total
+    variance = (einsum("rn,na->ra", weights, z**2) + _PRIOR_POINTS) / total - mean**2
+    return centre + scale * mean, scale * jnp.sqrt(jnp.maximum(variance, 1e-6))
 
 
 def _pooled(data: Data) -> tuple[Float[Array, "A"], Float[Array, "A"]]:

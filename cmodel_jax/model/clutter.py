@@ -11,7 +11,6 @@ from jax.scipy.special import gammaln
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from cmodel_jax.inference.plan import round_up
-from cmodel_jax.inference.potentials import presence_patterns
 from cmodel_jax.inference.xla import is_traced
 from cmodel_jax.model.component import (
     PSEUDO_COUNT,
@@ -64,6 +63,10 @@ class PoissonClutter(Clutter):
             require(0 < float(area) < math.inf, "area must be positive")  # type: ignore[arg-type]
             self.log_area = as_floats(np.log(np.float64(area)))  # type: ignore[arg-type]
 
+    @classmethod
+    def from_log_area(cls, counts: Array, log_area: Array) -> "PoissonClutter":
+        return eqx.tree_at(lambda clutter: clutter.log_area, cls(counts, 1.0), log_area)
+
     def __check_init__(self) -> None:
         require(self.counts.ndim == 1, f"clutter has shape {self.counts.shape}, not (T,)")
         if (counts := concrete(self.counts, "clutter")) is not None:
@@ -91,9 +94,7 @@ class PoissonClutter(Clutter):
 
     def m_step(self, statistics: Statistics) -> "PoissonClutter":
         data = statistics.data
-        present = presence_patterns(len(statistics.part_types))
-        seen = (statistics.patterns[:, None] * present).sum(0)
-        left = data.counts.sum(0).at[np.array(statistics.part_types)].add(-seen)
+        left = data.counts.sum(0).at[np.array(statistics.part_types)].add(-statistics.seen)
         exposure = (jnp.exp(self._log_exposure(data.log_area)) * data.scene_weight).sum()
         return eqx.tree_at(lambda c: c.counts, self, (jnp.maximum(left, 0) + PSEUDO_COUNT) / exposure)
 

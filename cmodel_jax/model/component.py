@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from cmodel_jax.errors import InputError
+from cmodel_jax.inference.potentials import presence_patterns
 from cmodel_jax.inference.xla import is_traced
 from cmodel_jax.model.data import Data
 
@@ -17,9 +18,9 @@ PSEUDO_COUNT = 0.05
 
 
 class Statistics(eqx.Module):
-    """The E-step's result: expectations under the posterior over hypotheses."""
+    """The E-step's result: expectations under the posterior, with zeros where `data` is padded."""
 
-    log_ratio: Float[Array, "I"]
+    log_prob: Float[Array, "I"]
     patterns: Float[Array, "2**F"]  # how many scenes have each presence pattern
     marginals: Float[Array, "F N"]  # the probability that part f is point n
     # For a Gaussian shape, sums over scenes of x - mean and of its outer product, where x
@@ -28,6 +29,11 @@ class Statistics(eqx.Module):
     scatter: Float[Array, "F*D F*D"] | None
     data: Data
     part_types: tuple[int, ...] = eqx.field(static=True)
+
+    @property
+    def seen(self) -> Float[Array, "F"]:
+        """How many scenes have each part."""
+        return (self.patterns[:, None] * presence_patterns(len(self.part_types))).sum(0)
 
 
 class Component(eqx.Module):

@@ -17,7 +17,7 @@ from cmodel_jax.inference.potentials import LOG_ZERO, Potentials, presence_patte
 from cmodel_jax.inference.xla import wide_jit
 from cmodel_jax.model.attributes import Attributes, GaussianAttributes
 from cmodel_jax.model.clutter import Clutter, PoissonClutter
-from cmodel_jax.model.component import as_floats, require
+from cmodel_jax.model.component import Component, as_floats, require
 from cmodel_jax.model.data import Data, PlannedScenes, lay_out, pack
 from cmodel_jax.model.presence import IndependentPresence, JointPresence, Presence
 from cmodel_jax.model.sampling import sample_scenes
@@ -196,6 +196,11 @@ class Constellation(eqx.Module):
         numbers = np.array([number.setdefault(name, len(number)) for name in scenes.type_names])
         return replace(scenes, types=numbers[scenes.types], type_names=tuple(number))
 
+    @property
+    def components(self) -> tuple[Component, ...]:
+        optional = () if self.attributes is None else (self.attributes,)
+        return (self.shape, self.presence, self.clutter, *optional)
+
     def potentials(self, data: Data) -> Potentials:
         """The components' terms, in the form that `cmodel_jax.inference` sums."""
         parts = len(self.part_types)
@@ -274,8 +279,5 @@ def _infer(model: Constellation, data: Data) -> tuple[Array, ...]:
         lambda unary: log_evidence(replace(potentials, unary=unary), data.plan), potentials.unary
     )
     best = best_hypothesis(potentials, data.plan)
-    x = data.points[best]
-    if model.shape.invariance == "none":
-        x += data.centres[:, None]
-    positions = jax.vmap(model.shape.expected_positions)(x, best >= 0)
+    positions = jax.vmap(model.shape.expected_positions)(potentials.positions(best), best >= 0)
     return log_ratio, pull_back(data.scene_weight)[0], best, positions

@@ -55,14 +55,17 @@ class Layout(NamedTuple):
 
 
 def lay_out(
-    sets: Sequence[Scenes], part_types: tuple[int, ...], previous: Layout | None = None
+    sets: Sequence[Scenes],
+    part_types: tuple[int, ...],
+    previous: Layout | None = None,
+    reuse: int | None = None,
 ) -> Layout:
     """A layout that holds any of the sets: `previous`, if that is large enough."""
     counts = [_counts(scenes, max(part_types) + 1)[:, part_types] for scenes in sets]
     for each in counts:
         check_size(each)
     largest = max(counts, key=lambda each: (each + 1.0).prod(1).sum())
-    layout = previous or Layout(reserve(choose_kernels(largest), largest), 16, 512)
+    layout = previous or Layout(reserve(choose_kernels(largest, reuse), largest), 16, 512)
     kernels = layout.kernels
     for each in counts if previous or len(sets) > 1 else []:
         kernels = reserve(kernels, each)

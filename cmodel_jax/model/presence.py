@@ -50,9 +50,7 @@ class IndependentPresence(Presence):
         return jax.random.bernoulli(key, self.probs)
 
     def m_step(self, statistics: Statistics) -> "IndependentPresence":
-        present = presence_patterns(len(self.probs))
-        seen = (statistics.patterns[:, None] * present).sum(0)
-        probs = (seen + PSEUDO_COUNT) / (statistics.patterns.sum() + 2 * PSEUDO_COUNT)
+        probs = (statistics.seen + PSEUDO_COUNT) / (statistics.patterns.sum() + 2 * PSEUDO_COUNT)
         return IndependentPresence(jnp.minimum(probs, 1 - jnp.finfo(probs.dtype).eps))
 
     def log_prior(self, data: Data) -> Array:

@@ -81,9 +81,7 @@ class GaussianShape(Shape):
         return Gaussian(self.mean, self.cov, self.invariance == "translation")
 
     def log_density(self, x: Array, present: Array) -> Array:
-        whitening, log_scale = self.geometry().whitening(present)
-        z = einsum("ab,b->a", whitening, (x - self.mean).ravel())
-        return log_scale - (z**2).sum() / 2
+        return self.geometry().log_density(x, present)
 
     def sample(self, key: PRNGKeyArray) -> Array:
         noise = jax.random.normal(key, (self.mean.size,))

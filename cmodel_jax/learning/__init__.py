@@ -1,0 +1,1 @@
+"""Fitting models to scenes, and choosing their parts."""

@@ -1,0 +1,142 @@
+"""Starting models for EM, drawn from the data."""
+
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from scipy.spatial import KDTree
+
+from cmodel_jax.inference.potentials import presence_patterns
+from cmodel_jax.model.attributes import GaussianAttributes
+from cmodel_jax.model.clutter import PoissonClutter
+from cmodel_jax.model.component import PSEUDO_COUNT, require
+from cmodel_jax.model.constellation import Constellation
+from cmodel_jax.model.data import Data
+from cmodel_jax.model.presence import IndependentPresence, JointPresence
+from cmodel_jax.model.shape import GaussianShape, Invariance
+from cmodel_jax.scenes import Scenes
+
+_PRESENCE = 0.8
+_MAX_OFFSETS = 200_000  # per part, in the search for offsets that recur
+_MAX_ANCHORS = 64
+
+
+class Family(NamedTuple):
+    """The kind of model to fit."""
+
+    part_types: tuple[int, ...]
+    type_names: tuple[str, ...] | None = None
+    invariance: Invariance = "translation"
+    presence: Literal["independent", "joint"] = "independent"
+    covariance: Literal["full", "diagonal"] = "full"
+
+    def start(self, mean: Float[Array, "F D"], cov: Array, data: Data) -> Constellation:
+        """A model with this shape, whose other components say no more than the data's totals."""
+        require(self.presence in ("independent", "joint"), "presence is 'independent' or 'joint'")
+        require(self.covariance in ("full", "diagonal"), "covariance is 'full' or 'diagonal'")
+        types, scenes = np.array(self.part_types), data.scene_weight.sum()
+        probs = jnp.full(len(types), _PRESENCE)
+        table = jnp.where(presence_patterns(len(types)), probs, 1 - probs).prod(1)
+        counts = (data.counts.sum(0) + PSEUDO_COUNT) / scenes
+        log_area = jax.nn.logsumexp(data.log_area, b=data.scene_weight / scenes)
+        return Constellation(
+            self.part_types,
+            GaussianShape(mean, cov if self.covariance == "full" else jnp.diag(cov), self.invariance),
+            JointPresence(table.reshape((2,) * len(types)))
+            if self.presence == "joint"
+            else IndependentPresence(probs),
+            PoissonClutter.from_log_area(
+                jnp.maximum(counts.at[types].add(-_PRESENCE), counts / 4), log_area
+            ),
+            GaussianAttributes.of_types(data, types) if data.attributes.shape[1] else None,
+            self.type_names,
+        )
+
+
+def spread(scenes: Scenes) -> float:
+    """How far points typically lie from each other's mean, along one axis."""
+    sums = np.stack([np.bincount(scenes.scene_index, x, len(scenes)) for x in scenes.points.T], 1)
+    centred = scenes.points - (sums / np.maximum(scenes.sizes, 1)[:, None])[scenes.scene_index]
+    within = np.sqrt((centred**2).sum() / max(centred.size, 1))
+    side = np.exp(np.log(scenes.extent).mean())
+    return float(within if within > 1e-9 * side else side / 4)
+
+
+def draw_shapes(
+    scenes: Scenes, family: Family, count: int, rng: np.random.Generator
+) -> tuple[Float[np.ndarray, "count F D"], Float[np.ndarray, "count F*D F*D"]]:
+    """Means and covariances to start from.
+
+    Half are tight, around the points of one scene whose offsets recur most in the others. They find
+    a rigid object in dense clutter. The rest are broad, around random points, as the thesis has it.
+    """
+    types, relative = family.part_types, family.invariance == "translation"
+    width = spread(scenes)
+    fullness = sum(np.bincount(scenes.scene_index, scenes.types == t, len(scenes)) > 0 for t in types)
+    seeds = rng.permutation(len(scenes))
+    seeds = seeds[np.argsort(-np.asarray(fullness)[seeds], kind="stable")]
+    trees: dict[int, list[KDTree]] = {}
+    means, variances = [], []
+    for i in range(count):
+        scene = scenes[int(seeds[i % len(seeds)])]
+        centre = scene.points.mean(0) if len(scene.points) else scenes.points.mean(0)
+        anchors, anchor = np.zeros((1, scenes.dims)), i // 2 % len(types) if relative else -1
+        mean = centre + width * rng.normal(size=(len(types), scenes.dims))
+        std = np.full(len(types), width)
+        if relative:
+            anchors = rng.permutation(scene.points[scene.types == types[anchor]])[:_MAX_ANCHORS]
+        if i % 2 == 0 and len(anchors):
+            if anchor not in trees:
+                trees[anchor] = [_offsets(scenes, types[anchor] if relative else None, t) for t in types]
+            options = [scene.points[scene.types == t] for t in types]
+            mean, std = min(
+                (_recurring(a, anchor, options, trees[anchor], len(scenes), mean, std) for a in anchors),
+                key=lambda shape: np.log(shape[1]).sum(),
+            )
+            std = np.clip(std, width / 1000, width)
+        else:
+            mean = centre + (mean - centre) / 2
+            std *= rng.uniform(0.4, 1)
+        means.append(mean - mean.mean(0) * relative)
+        variances.append(np.diag(np.repeat(std**2, scenes.dims)))
+    return np.array(means), np.array(variances)
+
+
+def _offsets(scenes: Scenes, anchor_type: int | None, part_type: int) -> KDTree:
+    """Where points of a type lie from the anchors in their scene, or from the origin."""
+    found, total = [], 0
+    for scene in scenes:
+        offsets = scene.points[scene.types == part_type]
+        if anchor_type is not None:
+            offsets = offsets[:, None] - scene.points[scene.types == anchor_type]
+            offsets = offsets[offsets.any(2)] if part_type == anchor_type else offsets
+        found.append(offsets.reshape(-1, scenes.dims))
+        if (total := total + len(found[-1])) > _MAX_OFFSETS:
+            break
+    return KDTree(np.concatenate(found))
+
+
+def _recurring(
+    origin: np.ndarray,
+    anchor: int,
+    options: list[np.ndarray],
+    trees: list[KDTree],
+    scenes: int,
+    mean: np.ndarray,
+    std: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give each part the free point whose offset from `origin` has the nearest like offsets."""
+    mean, std = mean.copy(), std.copy()
+    taken = [origin]
+    for f, (points, tree) in enumerate(zip(options, trees, strict=True)):
+        points = points[~(points[:, None] == np.array(taken)).all(2).any(1)]
+        if f != anchor and len(points) and tree.n > 1:
+            neighbours = min(tree.n, int(np.clip(scenes // 5, 2, 50)))
+            radius = tree.query(points - origin, [neighbours])[0][:, 0]
+            mean[f], std[f] = points[radius.argmin()], max(radius.min(), std[f] / 1000)
+            taken.append(mean[f])
+    if anchor >= 0:
+        mean[anchor], std[anchor] = origin, std.min()
+    return mean, std

@@ -1,0 +1,33 @@
+"""Progress bars, on standard error, where someone is watching."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import Progress, TimeElapsedColumn
+
+T = TypeVar("T")
+
+
+@contextmanager
+def bar(label: str, total: float | None) -> Iterator[Callable[[float], None]]:
+    """Show a bar, and yield the function that advances it."""
+    console = Console(stderr=True)
+    with Progress(
+        *Progress.get_default_columns()[:-1],
+        TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not (console.is_terminal or console.is_jupyter),
+    ) as progress:
+        task = progress.add_task(label, total=total)
+        yield lambda amount: progress.advance(task, amount)
+
+
+def track(items: Iterable[T], label: str, total: int) -> Iterator[T]:
+    with bar(label, total) as advance:
+        for item in items:
+            yield item
+            advance(1)
