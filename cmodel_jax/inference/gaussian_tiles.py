@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
@@ -28,7 +29,7 @@ from cmodel_jax.inference.candidates import (
 )
 from cmodel_jax.inference.plan import Plan, Tiles, slot_parts
 from cmodel_jax.inference.potentials import LOG_PADDING, Gaussian, Potentials, presence_patterns
-from cmodel_jax.inference.xla import einsum, exp2, stage
+from cmodel_jax.inference.xla import einsum, exp2, stage, together
 
 _LN2 = math.log(2)
 _Z_SCALE = math.sqrt(0.5 / _LN2)
@@ -75,16 +76,9 @@ def _log_sums_jvp(primals: tuple, tangents: tuple) -> tuple[list[Array], list[Ar
         value, marginals, moments = result
         size = len(tiles.blocks) * potentials.points.shape[1]
         block = cov_change[:, -size:, -size:]
-        row, column = _moment_order(len(tiles.blocks), potentials.points.shape[1])
-        dims = potentials.points.shape[1]
-        both_sides = 2 - (row // dims == column // dims)
-        table = jnp.concatenate(
-            [
-                mean_change[:, -size:] / _Z_SCALE,
-                block[:, row, column] * (both_sides / _Z_SCALE**2),
-            ],
-            1,
-        )
+        row, column = np.triu_indices(size)
+        upper = (block + jnp.triu(block.mT, 1))[:, row, column]
+        table = jnp.concatenate([mean_change[:, -size:] / _Z_SCALE, upper / _Z_SCALE**2], 1)
         total = (take(table, tiles.pattern) * moments).sum(-1)
         total -= take(jnp.trace(block, axis1=1, axis2=2), tiles.pattern)
         for index, marginal in zip(slot_indices(tiles), marginals, strict=True):
@@ -92,13 +86,6 @@ def _log_sums_jvp(primals: tuple, tangents: tuple) -> tuple[list[Array], list[Ar
         values.append(value)
         changes.append(total)
     return values, changes
-
-
-def _moment_order(slots: int, dims: int) -> tuple[Any, Any]:
-    import numpy as np
-
-    index = np.arange(slots * dims)
-    return np.nonzero(index[:, None] // dims <= index // dims)
 
 
 def _whitenings(gaussian: Gaussian) -> tuple[Float[Array, "P F*D F*D"], Float[Array, "P"]]:
@@ -109,8 +96,6 @@ def _whitenings(gaussian: Gaussian) -> tuple[Float[Array, "P F*D F*D"], Float[Ar
 
 
 def _slot_axes(parts: int, dims: int) -> Array:
-    import numpy as np
-
     return jnp.asarray((slot_parts(parts)[:, :, None] * dims + np.arange(dims)).reshape(2**parts, -1))
 
 
@@ -228,6 +213,19 @@ def _maximum(levels: list[Prefixes], shares: list[Share], step: Tiles) -> tuple[
 
 
 @stage
+def _fold_endings(prefixes: Prefixes, last: Share, peak: Array) -> tuple[Array, ...]:
+    """Per prefix, the sums over the last slot of w, of w z, and of w z z' above the diagonal."""
+    base, terms = prefixes.log_weight - peak, []
+    for j in range(len(last.log_weight)):
+        weight = exp2(_log_weights(prefixes, last, j) + base)
+        z = [own[j] + residual for own, residual in zip(last.own, prefixes.residual, strict=True)]
+        first = [weight * entry for entry in z]
+        second = [wz * entry for a, wz in enumerate(first) for entry in z[a:]]
+        terms.append([weight, *first, *second])
+    return together(*map(_total, zip(*terms, strict=True)))
+
+
+@stage
 def _fold(weight: Array, later: Array, own: Array, residual: Array) -> tuple[Array, ...]:
     """Sum one slot out of the weights and of `later`, the weighted z of the slots after it.
 
@@ -245,18 +243,19 @@ def _fold(weight: Array, later: Array, own: Array, residual: Array) -> tuple[Arr
 
 def _moments(levels: list[Prefixes], shares: list[Share], step: Tiles) -> tuple:
     """Each tile's log sum, and under its own weights the marginals, E[z] and E[z z']."""
+    dims = len(shares[-1].own)
     peak = _best_endings(levels[-1], shares[-1]).max(0)
-    weight = _weights(levels[-1], shares[-1], peak)
-    later = jnp.zeros((0, *weight.shape), weight.dtype)
-    marginals: list[Array] = []
-    second: list[Array] = []
-    for prefixes, share in zip(levels[::-1], shares[::-1], strict=True):
+    marginals = [_weights(levels[-1], shares[-1], peak).sum(1)]
+    weight, *sums = _fold_endings(levels[-1], shares[-1], peak)
+    later, second = jnp.stack(sums[:dims]), [term.sum(0, keepdims=True) for term in sums[dims:]]
+    for prefixes, share in zip(levels[-2::-1], shares[-2::-1], strict=True):
         grid = (len(share.log_weight), *prefixes.log_weight.shape)
         weight, later = weight.reshape(grid), later.reshape(len(later), *grid)
         marginals.insert(0, weight.sum(1))
         weight, later, first, square, cross = _fold(weight, later, share.own, prefixes.residual)
         later = jnp.concatenate([first, later])
-        second.insert(0, jnp.concatenate([square.sum(2), cross.sum(2)], 1).reshape(-1, len(peak)))
+        rows = jnp.concatenate([square.sum(2), cross.sum(2)], 1)
+        second = [row[a:] for a, row in enumerate(rows)] + second
     total = jnp.maximum(weight[0], 0.5)
     moments = jnp.concatenate([later[:, 0], *second]) / total
     return peak + jnp.log2(total), [marginal / total for marginal in marginals], moments.T

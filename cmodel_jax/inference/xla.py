@@ -46,6 +46,17 @@ def stage(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def together(*arrays: Array) -> tuple[Array, ...]:
+    """Return arrays of one shape unchanged, but have one loop compute them all.
+
+    On a CPU only a reduction can have several outputs. Otherwise each would repeat the work that
+    they share. So this takes the maximum of two copies.
+    """
+    twice = tuple(jnp.broadcast_to(array, (2, *array.shape)) for array in arrays)
+    lowest = tuple(np.array(-np.inf, array.dtype) for array in arrays)
+    return lax.reduce(twice, lowest, lambda a, b: tuple(map(lax.max, a, b)), (0,))
+
+
 # Minimax coefficients of 2^x on [-1/2, 1/2], highest power first. Relative error: 2e-7.
 _EXP2 = (1.326472e-3, 9.671513e-3, 5.550734e-2, 2.402224e-1, 6.931470e-1, 1.0)
 # Adding this rounds to an integer, and leaves float32's biased exponent in the low bits.

@@ -117,7 +117,7 @@ def _statistics(model: Constellation, data: Data, hypotheses: Hypotheses) -> Sta
     return Statistics(
         log_prob=(log_ratio + model.clutter_log_prob(data)) * data.scene_weight,
         patterns=gradient.patterns.sum(0),
-        marginals=gradient.unary,
+        marginals=gradient.unary if any(c.needs_marginals for c in model.components) else None,
         residual=residual,
         scatter=scatter,
         data=None,  # type: ignore[arg-type]  # returning it would copy it

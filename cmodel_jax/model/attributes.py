@@ -73,6 +73,7 @@ class GaussianAttributes(Attributes):
 
     def m_step(self, statistics: Statistics) -> "GaussianAttributes":
         data = statistics.data
+        assert statistics.marginals is not None
         unclaimed = jnp.maximum(data.point_weight - statistics.marginals.sum(0), 0)
         return GaussianAttributes(
             *_estimate(data, statistics.marginals), *_estimate(data, _of_type(data) * unclaimed)

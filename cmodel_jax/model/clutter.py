@@ -54,6 +54,7 @@ class PoissonClutter(Clutter):
 
     counts: Float[Array, "T"]
     log_area: Float[Array, ""] | None
+    needs_marginals = False
 
     def __init__(self, counts: ArrayLike, area: ArrayLike | None = None) -> None:
         self.counts = as_floats(counts)

@@ -1,6 +1,6 @@
 """What all components have in common."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -22,7 +22,7 @@ class Statistics(eqx.Module):
 
     log_prob: Float[Array, "I"]
     patterns: Float[Array, "2**F"]  # how many scenes have each presence pattern
-    marginals: Float[Array, "F N"]  # the probability that part f is point n
+    marginals: Float[Array, "F N"] | None  # p(part f is point n), if a component needs it
     # For a Gaussian shape, sums over scenes of x - mean and of its outer product, where x
     # includes the missing parts. None for other shapes.
     residual: Float[Array, "F D"] | None
@@ -42,6 +42,8 @@ class Component(eqx.Module):
     `fit` calls `m_step` where a subclass has one. Otherwise it takes gradient steps on the
     component's floating-point arrays, which must then be unconstrained.
     """
+
+    needs_marginals: ClassVar[bool] = True  # an E-step without them is a third faster
 
     def m_step(self, statistics: Statistics) -> Self:
         """Raise the expected log likelihood plus `log_prior`."""

@@ -22,6 +22,8 @@ from cmodel_jax.model.data import Data
 class Presence(Component):
     """A distribution over presence patterns."""
 
+    needs_marginals = False
+
     @abc.abstractmethod
     def log_table(self) -> Float[Array, "2**F"]:
         """log p(d) for each row d of `presence_patterns`."""

@@ -54,6 +54,7 @@ class GaussianShape(Shape):
     mean: Float[Array, "F D"]
     cov: Float[Array, "F*D F*D"]
     diagonal: bool = eqx.field(static=True)  # whether learning keeps it so
+    needs_marginals = False
 
     def __init__(
         self, mean: ArrayLike, cov: ArrayLike, invariance: Invariance = "translation"
