@@ -124,6 +124,17 @@ class Scenes:
             names,
         )
 
+    @classmethod
+    def concatenate(cls, sets: Sequence["Scenes"]) -> "Scenes":
+        """Join sets of scenes. Named types are matched by name."""
+        if len({(s.dims, s.attributes.shape[1], s.type_names is None) for s in sets if len(s)}) > 1:
+            raise InputError("the scenes differ in dimensions, attributes or the naming of types")
+        fields = ("points", "types", "attributes", "sizes", "extent", "origin")
+        joined = cls(*(np.concatenate([getattr(s, name) for s in sets]) for name in fields))
+        names = sorted({name for s in sets for name in s.type_names or ()})
+        types = [np.searchsorted(names, s.type_names)[s.types] for s in sets if s.type_names]
+        return replace(joined, types=np.concatenate(types), type_names=tuple(names)) if names else joined
+
     @property
     def dims(self) -> int:
         return self.points.shape[1]

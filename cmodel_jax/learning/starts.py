@@ -16,7 +16,7 @@ from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import Data
 from cmodel_jax.model.presence import IndependentPresence, JointPresence
 from cmodel_jax.model.shape import GaussianShape, Invariance
-from cmodel_jax.scenes import Scenes
+from cmodel_jax.scenes import Scenes, ranks
 
 _PRESENCE = 0.8
 _MAX_OFFSETS = 200_000  # per part, in the search for offsets that recur
@@ -104,18 +104,32 @@ def draw_shapes(
     return np.array(means), np.array(variances)
 
 
+def likely_offset(scenes: Scenes, anchor_type: int, part_type: int) -> tuple[np.ndarray, float]:
+    """The most common offset between two types' points, and the radius within which it recurs."""
+    tree = _offsets(scenes, anchor_type, part_type)
+    if tree.n < 2:
+        return np.zeros(scenes.dims), np.inf
+    offsets = tree.data[:: 1 + tree.n // 200]
+    radius = _radius(tree, offsets, len(scenes))
+    return offsets[radius.argmin()], radius.min()
+
+
 def _offsets(scenes: Scenes, anchor_type: int | None, part_type: int) -> KDTree:
     """Where points of a type lie from the anchors in their scene, or from the origin."""
-    found, total = [], 0
-    for scene in scenes:
-        offsets = scene.points[scene.types == part_type]
-        if anchor_type is not None:
-            offsets = offsets[:, None] - scene.points[scene.types == anchor_type]
-            offsets = offsets[offsets.any(2)] if part_type == anchor_type else offsets
-        found.append(offsets.reshape(-1, scenes.dims))
-        if (total := total + len(found[-1])) > _MAX_OFFSETS:
-            break
-    return KDTree(np.concatenate(found))
+    scene, points = scenes.scene_index, np.flatnonzero(scenes.types == part_type)
+    if anchor_type is None:
+        return KDTree(scenes.points[points[:_MAX_OFFSETS]])
+    anchors = np.flatnonzero(scenes.types == anchor_type)
+    first, stop = (np.searchsorted(scene[anchors], scene[points], side) for side in ("left", "right"))
+    pairs = (stop - first)[np.cumsum(stop - first) <= _MAX_OFFSETS]
+    points = np.repeat(points[: len(pairs)], pairs)
+    anchors = anchors[np.repeat(first[: len(pairs)], pairs) + ranks(pairs)]
+    return KDTree((scenes.points[points] - scenes.points[anchors])[points != anchors])
+
+
+def _radius(tree: KDTree, offsets: np.ndarray, scenes: int) -> np.ndarray:
+    """How far from each offset one must look to find it again in a fifth of the scenes."""
+    return tree.query(offsets, [min(tree.n, int(np.clip(scenes // 5, 2, 50)))])[0][:, 0]
 
 
 def _recurring(
@@ -133,8 +147,7 @@ def _recurring(
     for f, (points, tree) in enumerate(zip(options, trees, strict=True)):
         points = points[~(points[:, None] == np.array(taken)).all(2).any(1)]
         if f != anchor and len(points) and tree.n > 1:
-            neighbours = min(tree.n, int(np.clip(scenes // 5, 2, 50)))
-            radius = tree.query(points - origin, [neighbours])[0][:, 0]
+            radius = _radius(tree, points - origin, scenes)
             mean[f], std[f] = points[radius.argmin()], max(radius.min(), std[f] / 1000)
             taken.append(mean[f])
     if anchor >= 0:

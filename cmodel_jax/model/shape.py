@@ -19,7 +19,7 @@ Invariance = Literal["translation", "none"]
 
 # The weak prior favours round shapes of any size, with the weight of this many scenes. A floor,
 # relative to the spread of the points, keeps the covariance positive.
-_ROUNDNESS = 1.0
+_ROUNDNESS = 2.0
 _FLOOR = 1e-8
 
 

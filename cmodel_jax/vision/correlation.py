@@ -1,0 +1,139 @@
+"""Normalised correlation with a whole vocabulary at once, and the peaks of its maps."""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+from scipy import ndimage
+
+from cmodel_jax.inference.xla import einsum, stage, wide_jit
+
+# Patches with less contrast than this, in an image that spans [0, 1], correlate weakly.
+CONTRAST_FLOOR = 0.01
+
+_CELL = 4  # a cell of this many pixels a side holds one peak at most
+_BUCKET = 72  # maps are padded to multiples of this, so that few sizes are compiled
+_RESOLUTION = 2**20
+
+
+class Peaks(NamedTuple):
+    """The strongest peaks of each template, best first. Unused places have a response of -1."""
+
+    points: Int[np.ndarray, "V count 2"]
+    response: Float[np.ndarray, "V count"]
+
+
+def high_pass(image: np.ndarray, sigma: float) -> np.ndarray:
+    """A difference of Gaussians, which removes shading broader than `sigma` pixels."""
+    return ndimage.gaussian_filter(image, sigma / 8) - ndimage.gaussian_filter(image, sigma)
+
+
+def normalize(patches: Float[np.ndarray, "n h w"]) -> Float[np.ndarray, "n h w"]:
+    """Give each patch zero mean and unit norm. A flat patch becomes zero."""
+    centred = patches - patches.mean((1, 2), keepdims=True)
+    return centred / np.maximum(np.sqrt((centred**2).sum((1, 2), keepdims=True)), 1e-5)
+
+
+def correlate(
+    image: np.ndarray, templates: Float[np.ndarray, "V s s"], floor: float = CONTRAST_FLOOR
+) -> Float[np.ndarray, "H-s+1 W-s+1 V"]:
+    """The correlation, in [-1, 1], of each template with the patch at each top-left corner.
+
+    `floor` is a standard deviation that is added in quadrature to each patch's own.
+    """
+    padded, (height, width) = _pad(image, templates.shape[1])
+    return np.asarray(_correlate(padded, normalize(templates), floor))[:height, :width]
+
+
+def find_peaks(
+    image: np.ndarray, templates: Float[np.ndarray, "V s s"], count: int, separation: float
+) -> Peaks:
+    """Centres of each template's best positive local maxima, at least `separation` apart."""
+    padded, valid = _pad(image, templates.shape[1])
+    corners, response = _find_peaks(padded, normalize(templates), valid, separation, count=count)
+    return Peaks(np.asarray(corners) + templates.shape[1] // 2, np.asarray(response))
+
+
+def _pad(image: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The padded image, and the shape of the true part of its maps."""
+    valid = np.maximum(np.array(image.shape) - size + 1, 0)
+    padded = np.zeros(np.maximum(-(-valid // _BUCKET), 1) * _BUCKET + size - 1, np.float32)
+    padded[: image.shape[0], : image.shape[1]] = image
+    return padded, valid
+
+
+@wide_jit
+def _correlate(image: Array, templates: Array, floor: Array) -> Float[Array, "H W V"]:
+    size = templates.shape[1]
+    height, width = (side - size + 1 for side in image.shape)
+
+    @stage
+    def unfold_rows(image: Array) -> Float[Array, "rows W s"]:
+        return jnp.stack([image[:, c : c + width] for c in range(size)], 2)
+
+    @stage
+    def unfold(rows: Array) -> tuple[Array, Array]:
+        # Running sums of squares would lose float32's digits, so each patch is centred first.
+        row_means = rows.mean(2)
+        mean = sum(row_means[r : r + height] for r in range(size)) / size
+        patches = jnp.concatenate([rows[r : r + height] for r in range(size)], 2)
+        return patches, mean
+
+    patches, mean = unfold(unfold_rows(image))
+    patches -= mean[..., None]
+    norm = jnp.sqrt((patches**2).sum(2, keepdims=True) + (size * floor) ** 2 + 1e-10)
+    products = einsum("hwp,pv->hwv", patches, templates.reshape(len(templates), -1).T)
+    return jnp.clip(products / norm, -1, 1)
+
+
+@functools.partial(wide_jit, static_argnames="count")
+def _find_peaks(
+    image: Array, templates: Array, valid: Array, separation: Array, *, count: int
+) -> tuple[Array, Array]:
+    maps = _correlate(image, templates, CONTRAST_FLOOR)
+    keys = _cell_maxima(_quantize(maps, valid))
+    cell_row, cell_column = jnp.indices(keys.shape[:2]).reshape(2, -1, 1)
+    level, place = jnp.divmod(keys.reshape(-1, len(templates)), _CELL**2)
+    row, column = cell_row * _CELL + place // _CELL, cell_column * _CELL + place % _CELL
+
+    def take_best(level: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        best = level.argmax(0), jnp.arange(len(templates))
+        near = (row - row[best]) ** 2 + (column - column[best]) ** 2 <= separation**2
+        response = jnp.where(level[best] > 0, level[best] / _RESOLUTION, -1)
+        return jnp.where(near, 0, level), (jnp.stack([row[best], column[best]], 1), response)
+
+    corners, response = jax.lax.scan(take_best, level, length=count)[1]
+    return corners.swapaxes(0, 1), response.T
+
+
+@stage
+def _quantize(maps: Array, valid: Array) -> Int[Array, "H+2 W+2 V"]:
+    """Integer levels, with zeros outside the true maps and in a frame around them."""
+    rows, columns = jnp.indices(maps.shape[:2], sparse=True)
+    inside = (rows < valid[0]) & (columns < valid[1])
+    levels = jnp.where(inside[..., None], maps * _RESOLUTION, 0).astype(jnp.int32)
+    return jnp.pad(levels, ((1, 1), (1, 1), (0, 0)))
+
+
+def _cell_maxima(levels: Int[Array, "H+2 W+2 V"]) -> Int[Array, "rows columns V"]:
+    """Each cell's highest local maximum, with its place in the cell as the lowest digit."""
+    height, width = levels.shape[0] - 2, levels.shape[1] - 2
+
+    @stage
+    def local_maxima(levels: Array) -> Array:
+        centre = levels[1:-1, 1:-1]
+        is_peak = centre > 0
+        for r, c in itertools.product(range(3), repeat=2):
+            # Ties go to the first in reading order, so that a plateau gives one peak.
+            neighbour = levels[r : r + height, c : c + width]
+            is_peak &= centre > neighbour if (r, c) < (1, 1) else centre >= neighbour
+        return jnp.where(is_peak, centre, 0)
+
+    cells = local_maxima(levels).reshape(height // _CELL, _CELL, width // _CELL, _CELL, -1)
+    places = itertools.product(range(_CELL), repeat=2)
+    keys = (cells[:, r, :, c] * _CELL**2 + (r * _CELL + c) for r, c in places)
+    return functools.reduce(jnp.maximum, keys)

@@ -1,0 +1,144 @@
+"""Find images, and read each into one upright gray array."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from PIL import Image, ImageOps
+
+from cmodel_jax.errors import InputError
+
+MAX_PIXELS = 150_000_000
+
+# Pillow cannot decode the second set unaided. Such files are reported, never passed over.
+_SUFFIXES = {
+    *".jpg .jpeg .jpe .jfif .mpo .png .tif .tiff .pgm .ppm .pbm .pnm .bmp .webp .gif".split(),  # noqa: SIM905
+    *".avif .jp2 .j2k .tga .pcx .psd .heic .heif .hif .jxl .exr .hdr .dcm".split(),  # noqa: SIM905
+    *".dng .cr2 .cr3 .crw .nef .nrw .arw .orf .rw2 .raf .pef .srw .raw".split(),  # noqa: SIM905
+}
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+Source = Path | np.ndarray | Image.Image
+
+
+class WorkingImage(NamedTuple):
+    """An image as the methods see it."""
+
+    pixels: Float[np.ndarray, "H W"]  # stretched to span [0, 1]
+    original_shape: tuple[int, int]
+
+    def to_original(self, points: np.ndarray) -> np.ndarray:
+        """Map (row, column) pairs to the pixels of the upright image that the user gave."""
+        return (points + 0.5) * np.divide(self.original_shape, self.pixels.shape) - 0.5
+
+
+def list_images(images: Any) -> list[Source]:
+    """Expand a folder, a file, an array, or a list of those.
+
+    Folders are searched recursively, in order of name, without hidden files and other documents.
+    """
+    if isinstance(images, str | os.PathLike):
+        return [*_in_folder(Path(images))] if Path(images).is_dir() else [Path(images)]
+    if isinstance(images, Image.Image):
+        return [images]
+    if hasattr(images, "shape") and np.asarray(images).dtype.kind in "biuf":
+        array = np.asarray(images)
+        is_stack = array.ndim == 4 or (array.ndim == 3 and array.shape[2] > 4)
+        return list(array) if is_stack else [array]
+    if not isinstance(images, Iterable) or isinstance(images, bytes):
+        raise InputError(f"a {type(images).__name__} is not a folder, a file or an image array")
+    return [source for item in images for source in list_images(item)]
+
+
+def read_image(source: Source, max_side: int | None = None) -> WorkingImage:
+    """Read an image, and shrink it if its longer side exceeds `max_side`.
+
+    Transparent pixels become white. Stretching the range makes the bit depth irrelevant.
+    """
+    name = str(source) if isinstance(source, Path) else "an image"
+    gray = _decode(source) if isinstance(source, Path) else _to_gray(source, name)
+    if not np.isfinite(gray).all():
+        raise InputError(f"{name}: has NaN or infinite pixels")
+    height, width = gray.shape
+    if max_side and max(height, width) > max_side:
+        size = [max(1, round(side * max_side / max(height, width))) for side in (width, height)]
+        gray = np.asarray(Image.fromarray(gray).resize((size[0], size[1]), Image.Resampling.LANCZOS))
+    low, span = gray.min(), np.ptp(gray)
+    is_blank = span <= 1e-6 * abs(low)
+    return WorkingImage(np.zeros_like(gray) if is_blank else (gray - low) / span, (height, width))
+
+
+def _in_folder(folder: Path) -> list[Path]:
+    def refuse(error: OSError) -> None:
+        raise InputError(f"{error.filename}: {error.strerror}")
+
+    files = []
+    for parent, folders, names in os.walk(folder, onerror=refuse):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        files += [Path(parent, name) for name in names if not name.startswith(".")]
+    images = sorted(path for path in files if path.suffix.lower() in _SUFFIXES or _is_photo(path))
+    if not images:
+        raise InputError(f"{folder}: no images in this folder")
+    return images
+
+
+def _is_photo(path: Path) -> bool:
+    """Whether a file with some other ending, or none, holds a common kind of image."""
+    if not path.is_file():
+        return False
+    try:
+        with Image.open(path, formats=("JPEG", "PNG", "TIFF", "WEBP")):
+            return True
+    except Image.DecompressionBombError:
+        return True
+    except OSError:
+        return False
+
+
+def _decode(path: Path) -> np.ndarray:
+    try:
+        with Image.open(path) as image:
+            return _to_gray(image, str(path))
+    except InputError:
+        raise
+    except Image.DecompressionBombError:
+        raise InputError(f"{path}: more than the limit of {MAX_PIXELS:,} pixels") from None
+    except Image.UnidentifiedImageError:
+        cause = "damaged, or in a format that cannot be decoded; save it as JPEG or PNG"
+        raise InputError(f"{path}: {cause}") from None
+    except Exception as error:  # decoders raise many kinds on damaged data
+        cause = getattr(error, "strerror", None) or f"cannot be decoded ({error})"
+        raise InputError(f"{path}: {cause}") from None
+
+
+def _to_gray(image: np.ndarray | Image.Image, name: str) -> np.ndarray:
+    size = image.size if isinstance(image, Image.Image) else image.shape[:2]
+    if np.prod(size) > MAX_PIXELS:
+        raise InputError(f"{name}: more than the limit of {MAX_PIXELS:,} pixels")
+    if isinstance(image, Image.Image):
+        image = ImageOps.exif_transpose(image)
+        if image.mode[0] in "IF":  # 16 bits or more, which a conversion would clip
+            image = np.asarray(image)
+        elif image.has_transparency_data:
+            image = np.asarray(image.convert("RGBA"))
+        else:
+            return np.asarray((image.convert("RGB") if image.mode == "LAB" else image).convert("F"))
+    if image.ndim not in (2, 3) or not image.size or np.atleast_3d(image).shape[2] > 4:
+        raise InputError(f"{name}: shape {image.shape} is not (H, W) or (H, W, 1 to 4 channels)")
+    channels = np.atleast_3d(image).astype(np.float32)
+    gray = channels[..., :3] @ _LUMA if channels.shape[2] > 2 else channels[..., 0]
+    if channels.shape[2] in (2, 4):
+        alpha = channels[..., -1]
+        white = next(full for full in (1, 255, 65535, np.inf) if not alpha.max() > full)
+        white = np.iinfo(image.dtype).max if image.dtype.kind == "u" else white
+        gray = gray * (alpha / white) + (white - alpha)
+    return gray
+
+
+def quiet_decoders() -> None:
+    """Hide Pillow's warnings about large images and odd metadata, for the command line."""
+    warnings.filterwarnings("ignore", module="PIL")
