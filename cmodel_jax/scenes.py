@@ -133,7 +133,11 @@ class Scenes:
         joined = cls(*(np.concatenate([getattr(s, name) for s in sets]) for name in fields))
         names = sorted({name for s in sets for name in s.type_names or ()})
         types = [np.searchsorted(names, s.type_names)[s.types] for s in sets if s.type_names]
-        return replace(joined, types=np.concatenate(types), type_names=tuple(names)) if names else joined
+        return (
+            replace(joined, types=np.concatenate(types), type_names=tuple(names))
+            if names
+            else joined
+        )
 
     @property
     def dims(self) -> int:
@@ -153,19 +157,35 @@ class Scenes:
         """The scene of each point."""
         return np.repeat(np.arange(len(self)), self.sizes)
 
+    @property
+    def centres(self) -> np.ndarray:
+        """The mean of each scene's points, or 0 if it has none."""
+        sums = [np.bincount(self.scene_index, x, len(self)) for x in self.points.T]
+        return np.stack(sums, 1) / np.maximum(self.sizes, 1)[:, None]
+
+    def counts(self, n_types: int) -> np.ndarray:
+        """How many points each scene has of each of the first `n_types` types."""
+        cell = (self.scene_index * n_types + self.types)[self.types < n_types]
+        return np.bincount(cell, minlength=len(self) * n_types).reshape(len(self), n_types)
+
+    def where(self, keep: np.ndarray) -> "Scenes":
+        """Keep the points for which this (N,) mask is true."""
+        rows = np.flatnonzero(keep)
+        return replace(
+            self,
+            points=self.points[rows],
+            types=self.types[rows],
+            attributes=self.attributes[rows],
+            sizes=np.diff(np.searchsorted(rows, np.cumsum(self.sizes)), prepend=0),
+        )
+
     def of_types(self, types: Sequence[int]) -> "Scenes":
         """Keep the points of these types, which are renumbered in the order given."""
         number = np.full(max(self.n_types, *(t + 1 for t in types)), -1)
         number[list(types)] = np.arange(len(types))
-        keep = np.flatnonzero(number[self.types] >= 0)
-        return replace(
-            self,
-            points=self.points[keep],
-            types=number[self.types[keep]],
-            attributes=self.attributes[keep],
-            sizes=np.bincount(self.scene_index[keep], minlength=len(self)),
-            type_names=self.type_names and tuple(self.type_names[t] for t in types),
-        )
+        kept = self.where((number >= 0)[self.types])
+        names = self.type_names and tuple(self.type_names[t] for t in types)
+        return replace(kept, types=number[kept.types], type_names=names)
 
     def __len__(self) -> int:
         return len(self.sizes)

@@ -11,7 +11,12 @@ import cmodel_jax as cm
 
 EXTENT = (10.0, 10.0)
 # Part types, mean clutter count per type, presence probability, largest standard deviation.
-MODELS = [("ABC", 0.2, 1.0, 0.2), ("AAB", 1, 0.6, 1.5), ("AABC", 1, 0.6, 1.5), ("AABCD", 1.5, 0.8, 1.5)]
+MODELS = [
+    ("ABC", 0.2, 1.0, 0.2),
+    ("AAB", 1, 0.6, 1.5),
+    ("AABC", 1, 0.6, 1.5),
+    ("AABCD", 1.5, 0.8, 1.5),
+]
 
 
 def random_model(

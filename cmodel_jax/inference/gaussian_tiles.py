@@ -96,7 +96,9 @@ def _whitenings(gaussian: Gaussian) -> tuple[Float[Array, "P F*D F*D"], Float[Ar
 
 
 def _slot_axes(parts: int, dims: int) -> Array:
-    return jnp.asarray((slot_parts(parts)[:, :, None] * dims + np.arange(dims)).reshape(2**parts, -1))
+    return jnp.asarray(
+        (slot_parts(parts)[:, :, None] * dims + np.arange(dims)).reshape(2**parts, -1)
+    )
 
 
 def _run(reduce: Callable[..., tuple], potentials: Potentials, plan: Plan) -> list[Any]:

@@ -6,10 +6,9 @@ from collections.abc import Callable
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
-from cmodel_jax.inference.xla import einsum
+from cmodel_jax.inference.xla import einsum, whiten
 
 # Finite stand-ins for log 0, so that no gradient is NaN. Padding must lose even to an impossible
 # hypothesis, which is all that some scenes have.
@@ -49,10 +48,8 @@ class Gaussian(eqx.Module):
             contrast, present = contrast - reference, present & ~reference
         contrast = jnp.kron(contrast * present[:, None], jnp.eye(dims))
         observed = einsum("ab,bc,dc->ad", contrast, self.cov, contrast)
-        factor = jnp.linalg.cholesky(observed + jnp.diag(jnp.repeat(~present, dims)))
-        log_volume = jnp.log(jnp.diag(factor)).sum()
-        log_scale = -log_volume - present.sum() * dims * math.log(2 * math.pi) / 2
-        return solve_triangular(factor, contrast, lower=True), log_scale
+        whitening, log_volume = whiten(observed + jnp.diag(jnp.repeat(~present, dims)), contrast)
+        return whitening, -log_volume - present.sum() * dims * math.log(2 * math.pi) / 2
 
     def log_density(self, x: Float[Array, "F D"], present: Bool[Array, "F"]) -> Float[Array, ""]:
         whitening, log_scale = self.whitening(present)

@@ -57,6 +57,23 @@ def together(*arrays: Array) -> tuple[Array, ...]:
     return lax.reduce(twice, lowest, lambda a, b: tuple(map(lax.max, a, b)), (0,))
 
 
+def whiten(cov: Array, right: Array) -> tuple[Array, Array]:
+    """inv(L) @ right and log det L, where L is the Cholesky factor of a small `cov`.
+
+    This is plain elimination, because two batched LAPACK calls at once can deadlock jaxlib's pool
+    of CPU threads.
+    """
+    row = jnp.arange(len(cov))[:, None]
+
+    def eliminate(both: Array, k: Array) -> tuple[Array, None]:
+        pivot = both[k] * lax.rsqrt(both[k, k])
+        below = both - jnp.where(row > k, pivot[: len(cov), None] * pivot, 0)
+        return jnp.where(row == k, pivot, below), None
+
+    both, _ = lax.scan(eliminate, jnp.hstack([(cov + cov.T) / 2, right]), row[:, 0])
+    return both[:, len(cov) :], jnp.log(jnp.diag(both)).sum()
+
+
 # Minimax coefficients of 2^x on [-1/2, 1/2], highest power first. Relative error: 2e-7.
 _EXP2 = (1.326472e-3, 9.671513e-3, 5.550734e-2, 2.402224e-1, 6.931470e-1, 1.0)
 # Adding this rounds to an integer, and leaves float32's biased exponent in the low bits.

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from cmodel_jax.inference.exact import log_evidence, log_weight
 from cmodel_jax.inference.potentials import Gaussian, Potentials
@@ -51,7 +51,7 @@ def start(model: Constellation, data: Data) -> State:
     return State(model, model, jnp.zeros_like(data.log_area), zero - jnp.inf, jnp.zeros((), bool))
 
 
-def step(state: State, data: Data, tol: Array, hypotheses: Hypotheses = None) -> State:
+def step(state: State, data: Data, tol: ArrayLike, hypotheses: Hypotheses = None) -> State:
     """Score the proposal and make the next. Converged means a gain under `tol` per scene."""
     model = state.proposal
     statistics = replace(_statistics(model, data, hypotheses), data=data)
@@ -73,7 +73,7 @@ def step(state: State, data: Data, tol: Array, hypotheses: Hypotheses = None) ->
 
 
 def iterate(
-    state: State, data: Data, iterations: Array, tol: Array, hypotheses: Hypotheses = None
+    state: State, data: Data, iterations: ArrayLike, tol: ArrayLike, hypotheses: Hypotheses = None
 ) -> tuple[State, Float[Array, "CHUNK"]]:
     """Step until converged, `iterations` times at most. The objectives end in NaN padding."""
 

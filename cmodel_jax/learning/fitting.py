@@ -113,7 +113,10 @@ def to_unit_spread(scenes: Scenes, family: Family) -> tuple[float, Scenes]:
         require((scenes.types == t).any(), f"no scene has a point of type {name!r}")
     unit = spread(scenes)
     return unit, replace(
-        scenes, points=scenes.points / unit, extent=scenes.extent / unit, origin=scenes.origin / unit
+        scenes,
+        points=scenes.points / unit,
+        extent=scenes.extent / unit,
+        origin=scenes.origin / unit,
     )
 
 

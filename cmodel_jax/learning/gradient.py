@@ -36,7 +36,9 @@ def ascend(objective: Callable[[Constellation], Array], model: Constellation) ->
     def update(_: int, carry: tuple) -> tuple:
         parameters, state = carry
         value, grad = jax.value_and_grad(loss)(parameters)
-        change, state = solver.update(grad, state, parameters, value=value, grad=grad, value_fn=loss)
+        change, state = solver.update(
+            grad, state, parameters, value=value, grad=grad, value_fn=loss
+        )
         moved = optax.apply_updates(parameters, change)
         better = loss(moved) < value
         return jax.tree.map(lambda a, b: jnp.where(better, a, b), moved, parameters), state

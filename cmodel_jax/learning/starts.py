@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-import jax
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -11,7 +11,7 @@ from scipy.spatial import KDTree
 from cmodel_jax.inference.potentials import presence_patterns
 from cmodel_jax.model.attributes import GaussianAttributes
 from cmodel_jax.model.clutter import PoissonClutter
-from cmodel_jax.model.component import PSEUDO_COUNT, require
+from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import Data
 from cmodel_jax.model.presence import IndependentPresence, JointPresence
@@ -36,20 +36,19 @@ class Family(NamedTuple):
         """A model with this shape, whose other components say no more than the data's totals."""
         require(self.presence in ("independent", "joint"), "presence is 'independent' or 'joint'")
         require(self.covariance in ("full", "diagonal"), "covariance is 'full' or 'diagonal'")
-        types, scenes = np.array(self.part_types), data.scene_weight.sum()
+        types, clutter = np.array(self.part_types), PoissonClutter.of_all_points(data)
         probs = jnp.full(len(types), _PRESENCE)
         table = jnp.where(presence_patterns(len(types)), probs, 1 - probs).prod(1)
-        counts = (data.counts.sum(0) + PSEUDO_COUNT) / scenes
-        log_area = jax.nn.logsumexp(data.log_area, b=data.scene_weight / scenes)
+        counts = jnp.maximum(clutter.counts.at[types].add(-_PRESENCE), clutter.counts / 4)
         return Constellation(
             self.part_types,
-            GaussianShape(mean, cov if self.covariance == "full" else jnp.diag(cov), self.invariance),
+            GaussianShape(
+                mean, cov if self.covariance == "full" else jnp.diag(cov), self.invariance
+            ),
             JointPresence(table.reshape((2,) * len(types)))
             if self.presence == "joint"
             else IndependentPresence(probs),
-            PoissonClutter.from_log_area(
-                jnp.maximum(counts.at[types].add(-_PRESENCE), counts / 4), log_area
-            ),
+            eqx.tree_at(lambda c: c.counts, clutter, counts),
             GaussianAttributes.of_types(data, types) if data.attributes.shape[1] else None,
             self.type_names,
         )
@@ -57,8 +56,7 @@ class Family(NamedTuple):
 
 def spread(scenes: Scenes) -> float:
     """How far points typically lie from each other's mean, along one axis."""
-    sums = np.stack([np.bincount(scenes.scene_index, x, len(scenes)) for x in scenes.points.T], 1)
-    centred = scenes.points - (sums / np.maximum(scenes.sizes, 1)[:, None])[scenes.scene_index]
+    centred = scenes.points - scenes.centres[scenes.scene_index]
     within = np.sqrt((centred**2).sum() / max(centred.size, 1))
     side = np.exp(np.log(scenes.extent).mean())
     return float(within if within > 1e-9 * side else side / 4)
@@ -74,9 +72,9 @@ def draw_shapes(
     """
     types, relative = family.part_types, family.invariance == "translation"
     width = spread(scenes)
-    fullness = sum(np.bincount(scenes.scene_index, scenes.types == t, len(scenes)) > 0 for t in types)
+    fullness = (scenes.counts(scenes.n_types)[:, types] > 0).sum(1)
     seeds = rng.permutation(len(scenes))
-    seeds = seeds[np.argsort(-np.asarray(fullness)[seeds], kind="stable")]
+    seeds = seeds[np.argsort(-fullness[seeds], kind="stable")]
     trees: dict[int, list[KDTree]] = {}
     means, variances = [], []
     for i in range(count):
@@ -89,10 +87,15 @@ def draw_shapes(
             anchors = rng.permutation(scene.points[scene.types == types[anchor]])[:_MAX_ANCHORS]
         if i % 2 == 0 and len(anchors):
             if anchor not in trees:
-                trees[anchor] = [_offsets(scenes, types[anchor] if relative else None, t) for t in types]
+                trees[anchor] = [
+                    _offsets(scenes, types[anchor] if relative else None, t) for t in types
+                ]
             options = [scene.points[scene.types == t] for t in types]
             mean, std = min(
-                (_recurring(a, anchor, options, trees[anchor], len(scenes), mean, std) for a in anchors),
+                (
+                    _recurring(a, anchor, options, trees[anchor], len(scenes), mean, std)
+                    for a in anchors
+                ),
                 key=lambda shape: np.log(shape[1]).sum(),
             )
             std = np.clip(std, width / 1000, width)
@@ -120,7 +123,9 @@ def _offsets(scenes: Scenes, anchor_type: int | None, part_type: int) -> KDTree:
     if anchor_type is None:
         return KDTree(scenes.points[points[:_MAX_OFFSETS]])
     anchors = np.flatnonzero(scenes.types == anchor_type)
-    first, stop = (np.searchsorted(scene[anchors], scene[points], side) for side in ("left", "right"))
+    first, stop = (
+        np.searchsorted(scene[anchors], scene[points], side) for side in ("left", "right")
+    )
     pairs = (stop - first)[np.cumsum(stop - first) <= _MAX_OFFSETS]
     points = np.repeat(points[: len(pairs)], pairs)
     anchors = anchors[np.repeat(first[: len(pairs)], pairs) + ranks(pairs)]

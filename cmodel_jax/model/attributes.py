@@ -9,6 +9,7 @@ import numpy as np
 from jax.scipy.stats import norm
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from cmodel_jax.inference.plan import round_up
 from cmodel_jax.inference.xla import einsum
 from cmodel_jax.model.component import Component, Statistics, as_floats, concrete, require
 from cmodel_jax.model.data import Data
@@ -28,7 +29,7 @@ class Attributes(Component):
     @abc.abstractmethod
     def sample(
         self, key: PRNGKeyArray, types: Int[np.ndarray, "N"], part: Int[np.ndarray, "N"]
-    ) -> Float[Array, "N A"]:
+    ) -> Float[np.ndarray, "N A"]:
         """Attributes for points of these types. `part` is -1 for clutter."""
 
 
@@ -59,11 +60,12 @@ class GaussianAttributes(Attributes):
         mean, std = self.clutter_mean[data.types], self.clutter_std[data.types]
         return norm.logpdf(data.attributes, mean, std).sum(1)
 
-    def sample(self, key: PRNGKeyArray, types: np.ndarray, part: np.ndarray) -> Array:
+    def sample(self, key: PRNGKeyArray, types: np.ndarray, part: np.ndarray) -> np.ndarray:
         row = np.where(part < 0, len(self.part_mean) + types, part)
-        mean = jnp.concatenate([self.part_mean, self.clutter_mean])[row]
-        std = jnp.concatenate([self.part_std, self.clutter_std])[row]
-        return mean + std * jax.random.normal(key, mean.shape)
+        mean = np.concatenate([self.part_mean, self.clutter_mean])[row]
+        std = np.concatenate([self.part_std, self.clutter_std])[row]
+        noise = jax.random.normal(key, (round_up(len(row), 1024, 1), mean.shape[1]))
+        return mean + std * np.asarray(noise)[: len(row)]
 
     @classmethod
     def of_types(cls, data: Data, part_types: np.ndarray) -> "GaussianAttributes":

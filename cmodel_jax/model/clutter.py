@@ -65,8 +65,12 @@ class PoissonClutter(Clutter):
             self.log_area = as_floats(np.log(np.float64(area)))  # type: ignore[arg-type]
 
     @classmethod
-    def from_log_area(cls, counts: Array, log_area: Array) -> "PoissonClutter":
-        return eqx.tree_at(lambda clutter: clutter.log_area, cls(counts, 1.0), log_area)
+    def of_all_points(cls, data: Data) -> "PoissonClutter":
+        """The clutter that explains every point, counted over the scenes' mean area."""
+        scenes = data.scene_weight.sum()
+        log_area = jax.nn.logsumexp(data.log_area, b=data.scene_weight / scenes)
+        per_unit_area = cls((data.counts.sum(0) + PSEUDO_COUNT) / scenes, 1.0)
+        return eqx.tree_at(lambda clutter: clutter.log_area, per_unit_area, log_area)
 
     def __check_init__(self) -> None:
         require(self.counts.ndim == 1, f"clutter has shape {self.counts.shape}, not (T,)")
@@ -97,7 +101,9 @@ class PoissonClutter(Clutter):
         data = statistics.data
         left = data.counts.sum(0).at[np.array(statistics.part_types)].add(-statistics.seen)
         exposure = (jnp.exp(self._log_exposure(data.log_area)) * data.scene_weight).sum()
-        return eqx.tree_at(lambda c: c.counts, self, (jnp.maximum(left, 0) + PSEUDO_COUNT) / exposure)
+        return eqx.tree_at(
+            lambda c: c.counts, self, (jnp.maximum(left, 0) + PSEUDO_COUNT) / exposure
+        )
 
     def log_prior(self, data: Data) -> Array:
         return PSEUDO_COUNT * jnp.log(self.counts).sum()

@@ -18,7 +18,7 @@ from cmodel_jax.inference.xla import wide_jit
 from cmodel_jax.model.attributes import Attributes, GaussianAttributes
 from cmodel_jax.model.clutter import Clutter, PoissonClutter
 from cmodel_jax.model.component import Component, as_floats, require
-from cmodel_jax.model.data import Data, PlannedScenes, lay_out, pack
+from cmodel_jax.model.data import Data, Layout, PlannedScenes, lay_out, pack
 from cmodel_jax.model.presence import IndependentPresence, JointPresence, Presence
 from cmodel_jax.model.sampling import sample_scenes
 from cmodel_jax.model.shape import GaussianShape, Invariance, Shape
@@ -134,20 +134,24 @@ class Constellation(eqx.Module):
 
     def infer(self, scenes: Scenes) -> Posterior:
         """Find the parts in each scene. The results are NumPy arrays."""
-        data = self.plan(scenes).data
-        log_ratio, marginals, best, positions = jax.device_get(_infer(self, data))
-        n, starts = len(scenes), scenes.starts
-        found = best[:n] >= 0
-        positions = positions[:n].astype(float)
-        if self.shape.invariance == "translation":
-            positions += np.asarray(data.centres)[:n, None]
-        positions[found] = scenes.points[best[:n][found]]
+        log_ratio, marginals = jax.device_get(_marginals(self, self.plan(scenes).data))
         return Posterior(
-            log_ratio[:n],
-            [marginals[:, a : a + size] for a, size in zip(starts, scenes.sizes, strict=True)],
-            np.where(found, best[:n] - starts[:, None], -1),
-            positions,
+            log_ratio[: len(scenes)],
+            [marginals[:, a : a + n] for a, n in zip(scenes.starts, scenes.sizes, strict=True)],
+            *self.locate(scenes),
         )
+
+    def locate(
+        self, scenes: Scenes, layout: Layout | None = None
+    ) -> tuple[Int[np.ndarray, "I F"], Float[np.ndarray, "I F D"]]:
+        """Only the `best` and `positions` of `infer`."""
+        data = self.plan(scenes, layout).data
+        best, positions = (np.asarray(a)[: len(scenes)] for a in _locate(self, data))
+        positions = positions.astype(float)
+        if self.shape.invariance == "translation":
+            positions += np.asarray(data.centres)[: len(scenes), None]
+        positions[best >= 0] = scenes.points[best[best >= 0]]
+        return np.where(best >= 0, best - scenes.starts[:, None], -1), positions
 
     def sample(
         self, key: PRNGKeyArray, n: int, extent: Any, with_object: Any = True, origin: Any = 0.0
@@ -166,8 +170,11 @@ class Constellation(eqx.Module):
         """Write a file that `cm.load` reads."""
         storage.save(self, path)
 
-    def plan(self, scenes: Scenes | PlannedScenes) -> PlannedScenes:
-        """Lay out the scenes' hypotheses for these part types. The scenes keep it for reuse."""
+    def plan(self, scenes: Scenes | PlannedScenes, layout: Layout | None = None) -> PlannedScenes:
+        """Lay out the scenes' hypotheses for these part types. The scenes keep it for reuse.
+
+        The result can stand in for the scenes. Those planned with one `layout` share compiled code.
+        """
         if isinstance(scenes, PlannedScenes):
             same = scenes.part_types == self.part_types
             same &= scenes.data.counts.shape[-1] == self.clutter.n_types
@@ -175,10 +182,11 @@ class Constellation(eqx.Module):
             return scenes
         self._check_dims(scenes.dims)
         dtype = jax.dtypes.canonicalize_dtype(float)
-        key = (self.part_types, self.type_names, self.clutter.n_types, dtype)
+        key = (self.part_types, self.type_names, self.clutter.n_types, dtype, layout)
         if key not in scenes.plans:
             own = self.renumber(scenes)
-            data = pack(own, self.part_types, self.clutter.n_types, lay_out([own], self.part_types))
+            layout = layout or lay_out([own], self.part_types)
+            data = pack(own, self.part_types, self.clutter.n_types, layout)
             with jax.ensure_compile_time_eval():
                 data = jax.device_put(data)
             scenes.plans[key] = PlannedScenes(data, len(scenes), self.part_types)
@@ -273,11 +281,16 @@ def _counting_log_ratio(model: Constellation, scenes: PlannedScenes) -> Array:
 
 
 @wide_jit
-def _infer(model: Constellation, data: Data) -> tuple[Array, ...]:
+def _marginals(model: Constellation, data: Data) -> tuple[Array, Array]:
     potentials = model.potentials(data)
     log_ratio, pull_back = jax.vjp(
         lambda unary: log_evidence(replace(potentials, unary=unary), data.plan), potentials.unary
     )
+    return log_ratio, pull_back(data.scene_weight)[0]
+
+
+@wide_jit
+def _locate(model: Constellation, data: Data) -> tuple[Array, Array]:
+    potentials = model.potentials(data)
     best = best_hypothesis(potentials, data.plan)
-    positions = jax.vmap(model.shape.expected_positions)(potentials.positions(best), best >= 0)
-    return log_ratio, pull_back(data.scene_weight)[0], best, positions
+    return best, jax.vmap(model.shape.expected_positions)(potentials.positions(best), best >= 0)

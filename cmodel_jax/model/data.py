@@ -61,7 +61,7 @@ def lay_out(
     reuse: int | None = None,
 ) -> Layout:
     """A layout that holds any of the sets: `previous`, if that is large enough."""
-    counts = [_counts(scenes, max(part_types) + 1)[:, part_types] for scenes in sets]
+    counts = [scenes.counts(max(part_types) + 1)[:, part_types] for scenes in sets]
     for each in counts:
         check_size(each)
     largest = max(counts, key=lambda each: (each + 1.0).prod(1).sum())
@@ -76,14 +76,21 @@ def lay_out(
     )
 
 
+def layout_for_at_most(count: int, part_types: tuple[int, ...], scenes: int) -> Layout:
+    """A layout that holds any `scenes` scenes with up to `count` points of each type."""
+    counts = np.full((scenes, len(part_types)), count)
+    check_size(counts)
+    kernels = reserve(choose_kernels(counts, reuse=100), counts)
+    return Layout(kernels, scenes, scenes * count * (max(part_types) + 1))
+
+
 def pack(scenes: Scenes, part_types: tuple[int, ...], n_types: int, layout: Layout) -> Data:
     """Centre and pad the scenes, on the host. Points of types from `n_types` up are left out."""
     dtype = jax.dtypes.canonicalize_dtype(float)
-    scene, counts = scenes.scene_index, _counts(scenes, n_types)
+    scene, counts = scenes.scene_index, scenes.counts(n_types)
     known = scenes.types < n_types
-    sums = np.stack([np.bincount(scene, x * known, len(scenes)) for x in scenes.points.T], 1)
     # The centre is rounded first, so that it and the points from it add up without loss.
-    centres = (sums / np.maximum(counts.sum(1), 1)[:, None]).astype(dtype)
+    centres = scenes.centres.astype(dtype)
 
     def pad(values: np.ndarray, size: int, kind: np.dtype | type = dtype) -> Array:
         padded = np.zeros((size, *values.shape[1:]), kind)
@@ -106,8 +113,3 @@ def pack(scenes: Scenes, part_types: tuple[int, ...], n_types: int, layout: Layo
             scene, scenes.types, part_types, counts[:, part_types], layout.kernels, layout.points
         ),
     )
-
-
-def _counts(scenes: Scenes, n_types: int) -> Int[np.ndarray, "I T"]:
-    cell = (scenes.scene_index * n_types + scenes.types)[scenes.types < n_types]
-    return np.bincount(cell, minlength=len(scenes) * n_types).reshape(len(scenes), n_types)

@@ -69,7 +69,9 @@ class JointPresence(Presence):
         require(set(shape) == {2}, f"the presence table has shape {shape}, not (2,)*F")
         if (table := concrete(self.table, "the presence table")) is not None:
             require((table >= 0).all(), "the presence table has a negative entry")
-            require(abs(table.sum() - 1) < 1e-3, f"the presence table sums to {table.sum():g}, not 1")
+            require(
+                abs(table.sum() - 1) < 1e-3, f"the presence table sums to {table.sum():g}, not 1"
+            )
 
     def log_table(self) -> Array:
         return safe_log(self.table.ravel())

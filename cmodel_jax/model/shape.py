@@ -7,11 +7,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from cmodel_jax.inference.potentials import Density, Gaussian
-from cmodel_jax.inference.xla import einsum
+from cmodel_jax.inference.xla import einsum, whiten
 from cmodel_jax.model.component import Component, Statistics, as_floats, concrete, require
 from cmodel_jax.model.data import Data
 
@@ -71,7 +70,9 @@ class GaussianShape(Shape):
         )
         require(self.mean.ndim == 2, f"mean has shape {self.mean.shape}, not (F, D)")
         wanted = (self.mean.size, self.mean.size)
-        require(self.cov.shape == wanted, f"the covariance has shape {self.cov.shape}, not {wanted}")
+        require(
+            self.cov.shape == wanted, f"the covariance has shape {self.cov.shape}, not {wanted}"
+        )
         concrete(self.mean, "mean")
         if (cov := concrete(self.cov, "the covariance")) is not None:
             symmetric = np.abs(cov - cov.T).max() <= 1e-4 * np.abs(cov).max()
@@ -140,9 +141,10 @@ class GaussianShape(Shape):
         """Of the covariance's free dimensions."""
         cov = self._fix_translation(self.cov)
         variance = jnp.trace(cov) / len(cov)
-        factor, free = jnp.linalg.cholesky(cov / variance), self._free_dimensions()
-        trace = jnp.trace(cho_solve((factor, True), jnp.eye(len(cov)))) - (len(cov) - free)
-        return trace / variance, 2 * jnp.log(jnp.diag(factor)).sum() + free * jnp.log(variance)
+        inverse, log_root = whiten(cov / variance, jnp.eye(len(cov)))
+        free = self._free_dimensions()
+        trace = (inverse**2).sum() - (len(cov) - free)
+        return trace / variance, 2 * log_root + free * jnp.log(variance)
 
 
 def _floor(data: Data) -> Array:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ CONTRAST_FLOOR = 0.01
 
 _CELL = 4  # a cell of this many pixels a side holds one peak at most
 _BUCKET = 72  # maps are padded to multiples of this, so that few sizes are compiled
+_STRIP = 24
 _RESOLUTION = 2**20
 
 
@@ -27,8 +29,10 @@ class Peaks(NamedTuple):
     response: Float[np.ndarray, "V count"]
 
 
-def high_pass(image: np.ndarray, sigma: float) -> np.ndarray:
-    """A difference of Gaussians, which removes shading broader than `sigma` pixels."""
+def high_pass(image: np.ndarray, sigma: float | None) -> np.ndarray:
+    """A difference of Gaussians, which removes shading broader than `sigma` pixels, if given."""
+    if not sigma:
+        return image
     return ndimage.gaussian_filter(image, sigma / 8) - ndimage.gaussian_filter(image, sigma)
 
 
@@ -66,36 +70,53 @@ def _pad(image: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     return padded, valid
 
 
-@wide_jit
-def _correlate(image: Array, templates: Array, floor: Array) -> Float[Array, "H W V"]:
+def _by_strips(function: Callable[[Array, Array], Array], image: Array, overlap: int) -> Array:
+    """Join `function(rows, first row)` over strips, each small enough to stay in the cache."""
+
+    def one(top: Array) -> Array:
+        return function(jax.lax.dynamic_slice_in_dim(image, top, _STRIP + overlap), top)
+
+    strips = jax.lax.map(one, jnp.arange(0, len(image) - overlap, _STRIP))
+    return strips.reshape(-1, *strips.shape[2:])
+
+
+def _correlate_strip(image: Array, templates: Array, floor: float) -> Float[Array, "H W V"]:
     size = templates.shape[1]
     height, width = (side - size + 1 for side in image.shape)
 
     @stage
-    def unfold_rows(image: Array) -> Float[Array, "rows W s"]:
-        return jnp.stack([image[:, c : c + width] for c in range(size)], 2)
+    def unfold(image: Array) -> Float[Array, "s*s H W"]:
+        return jnp.stack([image[:, c : c + width] for c in range(size)])
 
     @stage
-    def unfold(rows: Array) -> tuple[Array, Array]:
+    def centre(columns: Array) -> Float[Array, "s s H W"]:
         # Running sums of squares would lose float32's digits, so each patch is centred first.
-        row_means = rows.mean(2)
+        row_means = columns.mean(0)
         mean = sum(row_means[r : r + height] for r in range(size)) / size
-        patches = jnp.concatenate([rows[r : r + height] for r in range(size)], 2)
-        return patches, mean
+        return jnp.stack([columns[:, r : r + height] for r in range(size)]) - mean
 
-    patches, mean = unfold(unfold_rows(image))
-    patches -= mean[..., None]
-    norm = jnp.sqrt((patches**2).sum(2, keepdims=True) + (size * floor) ** 2 + 1e-10)
-    products = einsum("hwp,pv->hwv", patches, templates.reshape(len(templates), -1).T)
-    return jnp.clip(products / norm, -1, 1)
+    patches = centre(unfold(image)).reshape(size * size, -1)
+    scale = jax.lax.rsqrt((patches**2).sum(0) + (size * floor) ** 2 + 1e-10)
+    products = einsum("pn,vp->nv", patches, templates.reshape(len(templates), -1))
+    return jnp.clip(products * scale[:, None], -1, 1).reshape(height, width, -1)
+
+
+@wide_jit
+def _correlate(image: Array, templates: Array, floor: float) -> Float[Array, "H W V"]:
+    overlap = templates.shape[1] - 1
+    return _by_strips(lambda rows, _: _correlate_strip(rows, templates, floor), image, overlap)
 
 
 @functools.partial(wide_jit, static_argnames="count")
 def _find_peaks(
     image: Array, templates: Array, valid: Array, separation: Array, *, count: int
 ) -> tuple[Array, Array]:
-    maps = _correlate(image, templates, CONTRAST_FLOOR)
-    keys = _cell_maxima(_quantize(maps, valid))
+    def strip_maxima(rows: Array, top: Array) -> Array:
+        maps = _correlate_strip(rows, templates, CONTRAST_FLOOR)
+        return _cell_maxima(_quantize(maps, top, valid))
+
+    # A frame of one pixel gives every position its eight neighbours.
+    keys = _by_strips(strip_maxima, jnp.pad(image, 1), templates.shape[1] + 1)
     cell_row, cell_column = jnp.indices(keys.shape[:2]).reshape(2, -1, 1)
     level, place = jnp.divmod(keys.reshape(-1, len(templates)), _CELL**2)
     row, column = cell_row * _CELL + place // _CELL, cell_column * _CELL + place % _CELL
@@ -111,12 +132,11 @@ def _find_peaks(
 
 
 @stage
-def _quantize(maps: Array, valid: Array) -> Int[Array, "H+2 W+2 V"]:
-    """Integer levels, with zeros outside the true maps and in a frame around them."""
-    rows, columns = jnp.indices(maps.shape[:2], sparse=True)
-    inside = (rows < valid[0]) & (columns < valid[1])
-    levels = jnp.where(inside[..., None], maps * _RESOLUTION, 0).astype(jnp.int32)
-    return jnp.pad(levels, ((1, 1), (1, 1), (0, 0)))
+def _quantize(maps: Array, top: Array, valid: Array) -> Int[Array, "H+2 W+2 V"]:
+    """Integer levels of a framed strip, with zeros outside the true maps."""
+    row, column = jnp.indices(maps.shape[:2], sparse=True)
+    inside = (row + top > 0) & (row + top <= valid[0]) & (column > 0) & (column <= valid[1])
+    return jnp.where(inside[..., None], maps * _RESOLUTION, 0).astype(jnp.int32)
 
 
 def _cell_maxima(levels: Int[Array, "H+2 W+2 V"]) -> Int[Array, "rows columns V"]:

@@ -1,7 +1,6 @@
 """Find images, and read each into one upright gray array."""
 
 import os
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,11 +64,15 @@ def read_image(source: Source, max_side: int | None = None) -> WorkingImage:
         raise InputError(f"{name}: has NaN or infinite pixels")
     height, width = gray.shape
     if max_side and max(height, width) > max_side:
-        size = [max(1, round(side * max_side / max(height, width))) for side in (width, height)]
-        gray = np.asarray(Image.fromarray(gray).resize((size[0], size[1]), Image.Resampling.LANCZOS))
+        gray = rescale(gray, max_side / max(height, width))
     low, span = gray.min(), np.ptp(gray)
     is_blank = span <= 1e-6 * abs(low)
     return WorkingImage(np.zeros_like(gray) if is_blank else (gray - low) / span, (height, width))
+
+
+def rescale(gray: np.ndarray, factor: float) -> np.ndarray:
+    height, width = (max(1, round(side * factor)) for side in gray.shape)
+    return np.asarray(Image.fromarray(gray).resize((width, height), Image.Resampling.LANCZOS))
 
 
 def _in_folder(folder: Path) -> list[Path]:
@@ -137,8 +140,3 @@ def _to_gray(image: np.ndarray | Image.Image, name: str) -> np.ndarray:
         white = np.iinfo(image.dtype).max if image.dtype.kind == "u" else white
         gray = gray * (alpha / white) + (white - alpha)
     return gray
-
-
-def quiet_decoders() -> None:
-    """Hide Pillow's warnings about large images and odd metadata, for the command line."""
-    warnings.filterwarnings("ignore", module="PIL")

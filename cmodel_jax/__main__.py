@@ -1,0 +1,5 @@
+"""`python -m cmodel_jax` is the `cmodel` command."""
+
+from cmodel_jax.cli import main
+
+main()

@@ -1,0 +1,162 @@
+"""Choose which types become parts (section 6.3.4 of the thesis)."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from cmodel_jax.learning.em import CHUNK
+from cmodel_jax.learning.trials import Criterion, Trial, Trials, clutter_of
+from cmodel_jax.model.component import require
+from cmodel_jax.model.constellation import Constellation
+from cmodel_jax.model.data import Layout, pack
+from cmodel_jax.progress import bar
+from cmodel_jax.scenes import Scenes
+
+Strategy = Literal["best-individual", "forward", "add-one-take-one", "floating"]
+Evaluate = Callable[[Sequence[tuple[int, ...]], Trial], list[Trial]]
+
+_MAX_SWEEPS = 2  # of add-one-take-one over all parts
+
+
+class Selection(NamedTuple):
+    """The chosen types are `model.part_types`."""
+
+    model: Constellation
+    score: float  # the smoothed validation AUC, or 1 - E_opt
+
+
+def select_parts(
+    scenes: Scenes,
+    background: Scenes,
+    parts: int,
+    *,
+    key: PRNGKeyArray,
+    strategy: Strategy = "add-one-take-one",
+    criterion: Criterion = "auc",
+    validation: Scenes | None = None,
+    shortlist: int = 48,
+    min_distance: float = 0.0,
+) -> Selection:
+    """Choose `parts` different types, and fit a translation-invariant model to them.
+
+    The shape is learned from `scenes`, and the clutter from `background`.
+
+    Parameters
+    ----------
+    criterion : the area under the ROC curve of `validation` against `background`, or E_opt
+    validation : scenes with the object; by default "auc" holds out a random third of `scenes`
+    shortlist : only this many types, those that do best alone, are tried together
+    min_distance : a choice whose parts come closer than this loses to any other
+    """
+    require(len(scenes) > 1 and len(background), "selection needs two scenes and a background")
+    if validation is None and criterion == "auc":
+        held_out = np.asarray(jax.random.permutation(key, len(scenes))) % 3 == 0
+        scenes, validation = scenes[~held_out], scenes[held_out]
+    # Joining the sets gives named types the same numbers in all.
+    sets = [scenes, scenes[:0] if validation is None else validation, background]
+    joined, stops = Scenes.concatenate(sets), np.cumsum([len(each) for each in sets])
+    scenes, validation, background = map(
+        joined.__getitem__, np.split(np.arange(stops[-1]), stops[:2])
+    )
+    trials = Trials(scenes, validation, background, parts, criterion, min_distance, key)
+    chosen = search(trials, strategy, shortlist)
+
+    layout = Layout((), len(background), len(background.points))
+    clutter, attributes = clutter_of(
+        chosen.model, pack(background, chosen.types, joined.n_types, layout)
+    )
+    shape, presence = chosen.model.shape, chosen.model.presence
+    model = Constellation(chosen.types, shape, presence, clutter, attributes, joined.type_names)
+    return Selection(model, chosen.score)
+
+
+def search(trials: Trials, strategy: Strategy, shortlist: int) -> Trial:
+    """The best choice that the strategy finds, with EM run for longer."""
+    require(strategy in STRATEGIES, f"strategy is {strategy!r}, not one of {list(STRATEGIES)}")
+    parts, types = len(trials.family.part_types), np.unique(trials.train.types).tolist()
+    require(parts <= len(types), f"{parts} parts cannot be chosen from {len(types)} types")
+    rounds = 1 if strategy == "best-individual" else 2 * parts + 1
+    with bar("Choosing parts", rounds) as advance:
+
+        def evaluate(choices: Sequence[tuple[int, ...]], parent: Trial | None) -> list[Trial]:
+            results = trials(choices, parent)
+            advance(1)
+            return results
+
+        singles = evaluate([(t,) for t in types], None)
+        ranked = sorted(singles, key=lambda trial: -trial.score)[: max(shortlist, parts)]
+        best = STRATEGIES[strategy](evaluate, ranked, parts)
+    (best,) = trials([best.types], best, CHUNK)
+    return best._replace(model=jax.device_put(best.model))
+
+
+def best_individual(evaluate: Evaluate, ranked: list[Trial], parts: int) -> Trial:
+    """The types that do best alone."""
+    return evaluate([tuple(single.types[0] for single in ranked[:parts])], ranked[0])[0]
+
+
+def forward(evaluate: Evaluate, ranked: list[Trial], parts: int) -> Trial:
+    """From the best type, keep adding the one that helps most."""
+    current = ranked[0]
+    while len(current.types) < parts:
+        current = _add_best(evaluate, ranked, current.types, current)
+    return current
+
+
+def add_one_take_one(evaluate: Evaluate, ranked: list[Trial], parts: int) -> Trial:
+    """From the forward choice, replace each part in turn by the best other, while that helps."""
+    current, unchanged = forward(evaluate, ranked, parts), 1
+    for turn in range(_MAX_SWEEPS * parts):
+        if unchanged == parts:
+            break
+        place = turn % parts
+        kept = current.types[:place] + current.types[place + 1 :]
+        found = _add_best(evaluate, ranked, kept, current, place)
+        improved = found.score > current.score
+        unchanged = 1 if improved and found.types != current.types else unchanged + 1
+        current = found if improved else current
+    return current
+
+
+def floating(evaluate: Evaluate, ranked: list[Trial], parts: int) -> Trial:
+    """After each addition, drop parts for as long as that beats the best choice of their number."""
+    current, best = ranked[0], {1: ranked[0]}
+    while len(current.types) < parts:
+        added = _add_best(evaluate, ranked, current.types, current)
+        size = len(added.types)
+        current = best[size] = _best([added, best.get(size, added)])
+        while size > 2:
+            fewer = [tuple(t for t in current.types if t != dropped) for dropped in current.types]
+            found, record = _best(evaluate(fewer, current)), best[size - 1]
+            if found.score <= record.score or set(found.types) == set(record.types):
+                break
+            size -= 1
+            current = best[size] = found
+    return current
+
+
+def _add_best(
+    evaluate: Evaluate,
+    ranked: list[Trial],
+    kept: tuple[int, ...],
+    parent: Trial,
+    place: int | None = None,
+) -> Trial:
+    place = len(kept) if place is None else place
+    others = [single.types for single in ranked if single.types[0] not in kept]
+    return _best(evaluate([kept[:place] + other + kept[place:] for other in others], parent))
+
+
+def _best(trials: Iterable[Trial]) -> Trial:
+    return max(trials, key=lambda trial: trial.score)
+
+
+STRATEGIES = {
+    "best-individual": best_individual,
+    "forward": forward,
+    "add-one-take-one": add_one_take_one,
+    "floating": floating,
+}

@@ -1,0 +1,113 @@
+"""Weber's method: a vocabulary of patches, correlation, and a search for the best few parts."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from sklearn.linear_model import LogisticRegression
+
+from cmodel_jax.learning.selection import Strategy, search
+from cmodel_jax.learning.trials import Criterion, Trial, Trials
+from cmodel_jax.model.component import require
+from cmodel_jax.parallel import thread_map
+from cmodel_jax.progress import track
+from cmodel_jax.recognizer import Recognizer
+from cmodel_jax.scenes import Scenes
+from cmodel_jax.vision import correlation
+from cmodel_jax.vision.detector import TemplateDetector
+from cmodel_jax.vision.forstner import forstner_points
+from cmodel_jax.vision.images import Source, read_image, rescale
+from cmodel_jax.vision.vocabulary import cluster_patches, patches_at
+
+MAX_PARTS = 7
+
+_CLUSTERS = 150
+_MIN_MEMBERS = 0.2  # of a cluster, per training image
+_CANDIDATES = 4  # the most points of one type in an image
+_CLUTTER_RATE = 3.5  # and their mean in a background image
+_SHORTLIST = 48
+_MIN_DISTANCE = 2 / 3  # between parts, in template widths
+_TRAINING_SCALES = (0.8, 1.2)
+_VALIDATION_SCALES = (0.7, 1.25)
+
+
+def learn(
+    images: Sequence[Source],
+    background: Sequence[Source],
+    *,
+    seed: int = 0,
+    parts: int = 5,
+    patch_size: int = 15,
+    high_pass: float | None = None,
+    max_side: int = 223,
+    strategy: Strategy = "add-one-take-one",
+    criterion: Criterion = "auc",
+) -> Recognizer:
+    """Chapters 6 and 7 of the thesis, keeping the detector's response as in section 9.7.
+
+    EM sees each image at a slightly random size, and choices are validated on the originals and on
+    other sizes. That favours parts and shapes that do not depend on one object's exact pixels.
+
+    Parameters
+    ----------
+    patch_size : the width of a template, in pixels after shrinking
+    high_pass : the width in pixels of a filter that removes shading, if wanted
+    max_side : images with a longer side shrink to this, here and in detection
+    strategy, criterion : as in `cm.select_parts`
+    """
+    require(1 <= parts <= MAX_PARTS, f"the method weber takes 1 to {MAX_PARTS} parts, not {parts}")
+    require(3 <= patch_size < max_side, "patch_size must be at least 3, and less than max_side")
+    rng = np.random.default_rng(seed)
+    gray = _each("Reading", lambda s: read_image(s, max_side).pixels, [*images, *background])
+    positives, negatives = gray[: len(images)], gray[len(images) :]
+
+    def interest_patches(image: np.ndarray) -> np.ndarray:
+        filtered = correlation.high_pass(image, high_pass)
+        return patches_at(filtered, forstner_points(image).points, patch_size)
+
+    patches = np.concatenate(_each("Interest points", interest_patches, positives))
+    min_members = round(_MIN_MEMBERS * len(images))
+    vocabulary = cluster_patches(patches, _CLUSTERS, min_members=min_members, seed=seed)
+    require(
+        len(vocabulary) >= parts,
+        f"the images of the object have {len(vocabulary)} recurring patterns, too few for {parts}"
+        f" parts: they are blank, or too small for patches of {patch_size} pixels",
+    )
+    every = tuple(range(len(vocabulary)))
+    detector = TemplateDetector(vocabulary, np.zeros(len(every)), every, _CANDIDATES, high_pass)
+    clutter = _each("Correlating the background", detector.peaks, negatives)
+    detector = detector.with_thresholds(clutter, _CLUTTER_RATE)
+
+    def detect(scales: tuple[float, float]) -> Scenes:
+        jobs = list(zip(positives, rng.uniform(*scales, len(positives)), strict=True))
+        return Scenes.concatenate(_each("Correlating", lambda job: detector(rescale(*job)), jobs))
+
+    trials = Trials(
+        detect(_TRAINING_SCALES),
+        Scenes.concatenate([detect((1, 1)), detect(_VALIDATION_SCALES)]),
+        detector.to_scenes(clutter, [image.shape for image in negatives]),
+        parts,
+        criterion,
+        _MIN_DISTANCE * patch_size,
+        jax.random.key(seed),
+    )
+    best = search(trials, strategy, _SHORTLIST)
+    detector = replace(detector, chosen=best.types)
+    return Recognizer("weber", detector, best.model, max_side, *_calibrate(best), best.history)
+
+
+def _each(label: str, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    return list(track(thread_map(function, items), label, len(items)))
+
+
+def _calibrate(trial: Trial) -> tuple[float, float]:
+    """The line from log R to log odds, by logistic regression on the validation scenes."""
+    log_ratios = np.append(trial.positive, trial.negative).astype(float)
+    labels = np.arange(len(log_ratios)) < len(trial.positive)
+    line = LogisticRegression(class_weight="balanced").fit(log_ratios[:, None], labels)
+    # Even if nothing was learned, more evidence must rank higher, and none must not pass.
+    slope = max(float(line.coef_[0, 0]), 1e-3)
+    no_points = float(trial.model.presence.log_table()[0])
+    return slope, min(float(line.intercept_[0]), -slope * no_points - 1)

@@ -1,0 +1,177 @@
+"""Pictures like the thesis's. Each function draws on `ax`, or on a new figure, and returns it."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backend_bases import FigureCanvasBase
+from matplotlib.figure import Figure
+from matplotlib.patches import Ellipse, Rectangle
+from numpy.typing import ArrayLike
+
+from cmodel_jax.metrics import Roc
+from cmodel_jax.model.component import require
+from cmodel_jax.model.constellation import Constellation
+from cmodel_jax.model.shape import GaussianShape
+from cmodel_jax.recognizer import Detection, Recognizer
+from cmodel_jax.storage import write_atomically
+from cmodel_jax.vision.images import list_images, read_image
+
+_MARKERS = "osDv^<>p"
+_DISPLAY_SIDE = 1000
+
+
+def vocabulary(templates: ArrayLike, chosen: Sequence[int] = (), ax: Axes | None = None) -> Axes:
+    """The templates on a grid, with the `chosen` ones framed in their parts' colours."""
+    ax, templates = _axes(ax), np.asarray(templates)
+    step, columns = templates.shape[1] + 2, math.ceil(math.sqrt(len(templates)))
+    sheet = np.full((math.ceil(len(templates) / columns) * step, columns * step), np.nan)
+    corners = np.transpose(np.divmod(np.arange(len(templates)), columns)) * step
+    for (top, left), template in zip(corners, templates, strict=True):
+        sheet[top + 1 : top + step - 1, left + 1 : left + step - 1] = template / abs(template).max()
+    ax.imshow(sheet, cmap="gray", vmin=-1, vmax=1)
+    for f, t in enumerate(chosen):
+        ax.add_patch(Rectangle(corners[t, ::-1], step - 1, step - 1, fill=False, lw=2, ec=f"C{f}"))
+    ax.set_title(f"Vocabulary of {len(templates)} templates")
+    ax.set_axis_off()
+    return ax
+
+
+def parts(model: Constellation | Recognizer, ax: Axes | None = None) -> Axes:
+    """Each part at its mean, with its ellipse of one standard deviation and its presence.
+
+    A recognizer's parts show their templates. Past two dimensions, the first two are drawn.
+    """
+    ax, detector = _axes(ax), model.detector if isinstance(model, Recognizer) else None
+    model = model.model if isinstance(model, Recognizer) else model
+    require(isinstance(model.shape, GaussianShape), "only a Gaussian shape can be drawn")
+    assert isinstance(model.shape, GaussianShape)
+    mean, cov = np.asarray(model.shape.mean), np.asarray(model.shape.cov)
+    count, dims = mean.shape
+    if model.shape.invariance == "translation" and count > 1:
+        centring = np.kron(np.eye(count) - 1 / count, np.eye(dims))
+        cov = centring @ cov @ centring
+    table = np.exp(model.presence.log_table()).reshape((2,) * count)
+    for f, t in enumerate(model.part_types):
+        block = cov[f * dims :, f * dims :][: min(dims, 2), : min(dims, 2)]
+        name = model.type_names[t] if model.type_names else f"type {t}"
+        style = {"label": f"{name}, present {table.take(1, f).sum():.0%}", **_style(f)}
+        if dims == 1:
+            ax.errorbar(mean[f, 0], f, xerr=np.sqrt(block[0, 0]), **style)
+            continue
+        row, column = mean[f, :2]
+        variances, axes = np.linalg.eigh(block)
+        width, height = 2 * np.sqrt(variances.clip(0))
+        angle = np.degrees(np.arctan2(*axes[:, 0]))
+        ax.add_patch(
+            Ellipse((column, row), width, height, angle=angle, fill=False, ec=f"C{f}", lw=2)
+        )
+        ax.plot(column, row, **style)
+        if detector is not None:
+            half = detector.size / 2
+            extent = (column - half, column + half, row + half, row - half)
+            image = ax.imshow(detector.templates[t], cmap="gray", extent=extent)
+            ax.update_datalim(np.reshape(image.get_extent(), (2, 2)).T)
+    ax.use_sticky_edges = False
+    ax.autoscale()
+    ax.yaxis.set_inverted(True)
+    ax.set_aspect("auto" if dims == 1 else "equal", adjustable="datalim")
+    ax.set_title("Parts, with one standard deviation")
+    legend = ax.legend(fontsize="small", ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.08))
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    return ax
+
+
+def detections(image: Any, record: Detection, ax: Axes | None = None) -> Axes:
+    """An image, with the boxes and parts of its record from `Recognizer.detect`."""
+    ax, shown = _axes(ax), read_image(list_images(image)[0], _DISPLAY_SIDE)
+    height, width = shown.original_shape
+    ax.imshow(shown.pixels, cmap="gray", extent=(-0.5, width - 0.5, height - 0.5, -0.5))
+    for found in record["objects"]:
+        top, left, bottom, right = np.subtract(found["box"], 0.5)
+        colour = "lime" if found["score"] > 0 else "orange"
+        ax.add_patch(Rectangle((left, top), right - left, bottom - top, fill=False, ec=colour))
+        for f, point in enumerate(found["parts"]):
+            if point is not None:
+                ax.plot(point[1], point[0], **_style(f))
+    ax.set_title(f"probability {record['probability']:.2f}")
+    ax.set_axis_off()
+    return ax
+
+
+def roc(curve: Roc, ax: Axes | None = None) -> Axes:
+    """A curve from `cm.metrics.roc`."""
+    ax = _axes(ax)
+    ax.plot([0, 1], [1, 0], ":", color="gray")
+    ax.plot(curve.false_alarm_rate, curve.detection_rate, lw=2)
+    title = f"Equal error rate {curve.equal_error_rate:.1%}, area {curve.auc:.3f}"
+    ax.set(xlabel="false-alarm rate", ylabel="detection rate", title=title)
+    return ax
+
+
+def history(objectives: ArrayLike, ax: Axes | None = None) -> Axes:
+    """The `history` of a fit or of a recognizer."""
+    ax = _axes(ax)
+    ax.plot(np.asarray(objectives), ".-")
+    ax.set(xlabel="iteration", ylabel="log likelihood + log prior", title="EM")
+    return ax
+
+
+def summary(
+    model: Constellation | Recognizer, curve: Roc | None = None, examples: Sequence = ()
+) -> Figure:
+    """A figure of a model, with a ROC curve and a row of (image, record) pairs if given."""
+    panels: list[tuple] = [(parts, model)]
+    if isinstance(model, Recognizer):
+        detector = model.detector
+        panels = [(vocabulary, detector.vocabulary, detector.chosen), *panels]
+        panels.append((history, model.history))
+    if curve is not None:
+        panels.append((roc, curve))
+    rows = [panels, [(detections, *example) for example in examples]][: 1 + bool(examples)]
+    heights = [4.5, 2.2][: len(rows)]
+    figure = Figure(figsize=(4.2 * len(panels), sum(heights)), layout="constrained")
+    strips = figure.subfigures(len(rows), squeeze=False, height_ratios=heights)[:, 0]
+    for strip, row in zip(strips, rows, strict=True):
+        for ax, (draw, *arguments) in zip(
+            strip.subplots(1, len(row), squeeze=False)[0], row, strict=True
+        ):
+            draw(*arguments, ax=ax)
+    return figure
+
+
+def detection_figure(image: Any, record: Detection) -> Figure:
+    """`detections`, on a figure of its own that pyplot does not hold on to."""
+    figure = Figure(layout="constrained")
+    detections(image, record, figure.subplots())
+    return figure
+
+
+def picture_format(path: str | Path) -> str:
+    """The format that a picture's name asks for."""
+    ending = Path(path).suffix[1:].lower()
+    known = ending in FigureCanvasBase.get_supported_filetypes()
+    require(known, f"{path}: a picture's name must end in .png, .jpg, .svg or .pdf")
+    return ending
+
+
+def save(figure: Figure, path: str | Path) -> None:
+    """Write a figure. An earlier file is replaced only by a complete one."""
+    ending = picture_format(path)
+    write_atomically(path, lambda file: figure.savefig(file, format=ending))
+
+
+def _style(part: int) -> dict[str, Any]:
+    return {"marker": _MARKERS[part % len(_MARKERS)], "color": f"C{part}", "mec": "white", "ls": ""}
+
+
+def _axes(ax: Axes | None) -> Axes:
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot  # picks a backend, which the command line never needs
+
+    return pyplot.subplots(layout="constrained")[1]

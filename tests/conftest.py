@@ -1,0 +1,26 @@
+import contextlib
+import logging
+
+import jax
+import pytest
+
+
+@pytest.fixture
+def compilations():
+    """A context that lists the functions compiled within it."""
+
+    @contextlib.contextmanager
+    def record():
+        names = []
+        handler = logging.Handler()
+        handler.emit = lambda entry: names.append(entry.getMessage())
+        handler.addFilter(lambda entry: entry.getMessage().startswith("Compiling"))
+        logging.getLogger("jax").addHandler(handler)
+        jax.config.update("jax_log_compiles", True)  # the context manager would miss other threads
+        try:
+            yield names
+        finally:
+            jax.config.update("jax_log_compiles", False)
+            logging.getLogger("jax").removeHandler(handler)
+
+    return record
