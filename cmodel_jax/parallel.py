@@ -1,5 +1,6 @@
 """Run independent jobs on all cores. JAX, NumPy and Pillow release the interpreter's lock."""
 
+import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +14,12 @@ WORKERS = min(os.cpu_count() or 1, 8)
 
 
 def thread_map(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-    """`map`, in order, with only a few results held at a time."""
+    """`map`, in order, with only a few results held at a time.
+
+    The first item runs alone, so that what it compiles is not compiled by every thread.
+    """
+    items = iter(items)
+    yield from map(function, itertools.islice(items, 1))
     with ThreadPoolExecutor(WORKERS) as pool:
         pending: deque[Future[R]] = deque()
         for item in items:

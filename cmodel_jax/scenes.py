@@ -130,7 +130,9 @@ class Scenes:
         if len({(s.dims, s.attributes.shape[1], s.type_names is None) for s in sets if len(s)}) > 1:
             raise InputError("the scenes differ in dimensions, attributes or the naming of types")
         fields = ("points", "types", "attributes", "sizes", "extent", "origin")
-        joined = cls(*(np.concatenate([getattr(s, name) for s in sets]) for name in fields))
+        joined = replace(
+            sets[0], **{f: np.concatenate([getattr(s, f) for s in sets]) for f in fields}
+        )
         names = sorted({name for s in sets for name in s.type_names or ()})
         types = [np.searchsorted(names, s.type_names)[s.types] for s in sets if s.type_names]
         return (

@@ -109,7 +109,7 @@ def _build(description: Any, arrays: dict[str, np.ndarray], own: dict[str, type]
         return jnp.asarray(arrays[description["array"]])
     kind = own.get(description["class"]) or _package_class(description["class"])
     # A constructor's arguments need not be the fields, so set those, then run the class's checks.
-    built = object.__new__(kind)
+    built: Any = object.__new__(kind)
     for field in dataclasses.fields(kind):
         object.__setattr__(
             built, field.name, _build(description["fields"][field.name], arrays, own)

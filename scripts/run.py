@@ -14,7 +14,7 @@ ENVIRONMENT = ROOT / ".venv"
 PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 TASKS = {
     "demo": [["cmodel_jax", "demo"]],
-    "test": [["pytest", "-n", "2", "--dist", "worksteal"]],
+    "test": [["pytest", "-n", "2", "--dist", "loadgroup"]],
     "lint": [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"]],
 }
 

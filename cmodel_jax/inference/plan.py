@@ -204,7 +204,7 @@ def _tiles(counts: np.ndarray, starts: np.ndarray, kernel: Kernel) -> Tiles:
     cell, rank = np.repeat(np.arange(len(grid)), grid.prod(1)), ranks(grid.prod(1))
 
     def lay_out(values: np.ndarray, dtype: type) -> np.ndarray:
-        padded = np.zeros(kernel.steps * kernel.lanes, dtype)
+        padded: np.ndarray = np.zeros(kernel.steps * kernel.lanes, dtype)
         padded[: len(values)] = values
         return padded.reshape(kernel.steps, kernel.lanes)
 

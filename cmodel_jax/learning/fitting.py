@@ -24,7 +24,7 @@ from cmodel_jax.progress import bar
 from cmodel_jax.scenes import Scenes
 
 _GROUP = 2  # restarts under one vmap; groups run on threads
-_FINALISTS = 4
+_FINALISTS = 6
 _TRIAL_ITERATIONS = 24
 
 
@@ -65,7 +65,7 @@ def fit(
     part_types : (F,) the type of each part, as numbers or names
     key : for drawing the starts; seed 0 if not given
     init : a model to start from instead, whose part types and components are kept
-    n_init : the number of starts; after a short trial, the best four run until they converge
+    n_init : the number of starts; after a short trial, the best six run until they converge
     max_iter : a `ConvergenceWarning` is raised if the best run has not converged by then
     tol : a run has converged when an iteration gains less than this per scene
     """

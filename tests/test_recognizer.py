@@ -1,0 +1,163 @@
+"""From training folders to detections, through the command line and Python."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+from skimage import data
+from skimage.transform import rescale
+
+import cmodel_jax as cm
+from cmodel_jax import cli
+
+pytestmark = pytest.mark.xdist_group("recognizer")  # one worker learns the model, once
+
+OBJECT = rescale(data.camera()[80:200, 170:290] / 255, 0.35, anti_aliasing=True)
+SIDE = len(OBJECT)
+
+
+def scene(rng, *corners, shape=(80, 110)):
+    top, left = rng.integers(200, size=2)
+    image = 0.3 + 0.4 * data.gravel()[top : top + shape[0], left : left + shape[1]] / 255
+    for row, column in corners:
+        image[row : row + SIDE, column : column + SIDE] = OBJECT
+    return (255 * (image + rng.normal(0, 0.01, shape)).clip(0, 1)).astype(np.uint8)
+
+
+def inside(points, corner, scale=1):
+    offsets = np.array([p for p in points if p is not None]) / scale - corner
+    return ((offsets > -5) & (offsets < SIDE + 5)).all()
+
+
+def cmodel(*arguments):
+    command = [sys.executable, "-m", "cmodel_jax", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """Folders of images, and the model that `cmodel learn` makes from the training ones."""
+    home, rng = tmp_path_factory.mktemp("home"), np.random.default_rng(0)
+    for name, count in [("train", 20), ("clutter", 20), ("test", 6), ("test-clutter", 6)]:
+        (home / name).mkdir()
+        for i in range(count):
+            corners = [] if "clutter" in name else [rng.integers((80 - SIDE, 110 - SIDE))]
+            Image.fromarray(scene(rng, *corners)).save(home / name / f"{i}.png")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(home / "cache"))
+        options = ["--background", home / "clutter", "--parts", 3, "-o", home / "model.npz"]
+        result = cmodel("learn", home / "train", *options)
+        assert result.returncode == 0, result.stderr
+        yield home
+
+
+@pytest.fixture(scope="module")
+def recognizer(home):
+    return cm.load(home / "model.npz")
+
+
+def test_python_learns_the_same_model_and_the_file_keeps_it(home, recognizer):
+    learned = cm.learn(home / "train", sorted((home / "clutter").iterdir()), parts=3)
+    assert learned.detector.chosen == recognizer.detector.chosen
+    learned.save(home / "again.npz")
+    assert cm.load(home / "again.npz").detect(home / "test") == learned.detect(home / "test")
+
+
+def test_finds_the_object_where_it_is(recognizer):
+    rng = np.random.default_rng(1)
+    images = [scene(rng, (30, 60)), scene(rng)]
+    found, empty = recognizer.detect(images)
+    assert found["probability"] > 0.5 > empty["probability"]
+    assert [found["score"], empty["score"]] == recognizer.score(images).tolist()
+    assert empty["objects"] == []
+    assert inside(found["objects"][0]["parts"], (30, 60))
+    top, left, bottom, right = found["objects"][0]["box"]
+    assert top < 30 + SIDE / 2 < bottom and left < 60 + SIDE / 2 < right
+
+
+def test_several_objects_and_weak_ones(recognizer):
+    rng = np.random.default_rng(2)
+    two, none = recognizer.detect([scene(rng, (5, 5), (35, 65)), scene(rng)], top=2)
+    for corner in (5, 5), (35, 65):
+        assert any(
+            inside(found["parts"], corner) and found["score"] > 0 for found in two["objects"]
+        )
+    scores = [found["score"] for found in none["objects"]]
+    assert len(scores) == 2
+    assert 0 > scores[0] >= scores[1]
+
+
+def test_a_twelve_megapixel_image_is_reported_in_its_own_pixels(recognizer):
+    small = scene(np.random.default_rng(3), (100, 40), shape=(167, 223))
+    (record,) = recognizer.detect(Image.fromarray(small).resize((223 * 18, 167 * 18)))
+    assert inside(record["objects"][0]["parts"], (100, 40), scale=18)
+
+
+def test_blank_and_tiny_images_score_low(recognizer):
+    images = [
+        np.zeros((80, 110)),
+        np.full((500, 700, 3), 200, np.uint8),
+        OBJECT[:9, :9],
+        OBJECT[:1, :1],
+    ]
+    for record in recognizer.detect(images, top=1):
+        assert -100 < record["score"] < 0
+        assert record["objects"] == []
+    assert recognizer.score([]).shape == (0,)
+
+
+def test_detect_reports_good_images_beside_broken_ones(home, tmp_path):
+    original = (home / "test" / "0.png").read_bytes()
+    (tmp_path / "é $1$.png").write_bytes(original)
+    (tmp_path / "broken.png").write_bytes(original[:200])
+    result = cmodel("detect", home / "model.npz", tmp_path, "--json", "--draw", tmp_path)
+    assert result.returncode == 1
+    (record,) = map(json.loads, result.stdout.splitlines())
+    assert list(record) == ["file", "score", "probability", "objects"]
+    assert list(record["objects"][0]) == ["score", "box", "component", "parts"]
+    (line,) = result.stderr.splitlines()
+    assert "broken.png" in line
+    assert (tmp_path / "é $1$.png").read_bytes() == original
+    assert (tmp_path / "é $1$-2.png").exists()
+
+
+def test_evaluate_and_show(home, tmp_path, capsys):
+    cli.evaluate(
+        home / "model.npz", home / "test", home / "test-clutter", True, tmp_path / "roc.svg"
+    )
+    rates = json.loads(capsys.readouterr().out)
+    assert rates == {"equal_error_rate": 0, "auc": 1, "detection_rate_at_zero_false_alarms": 1}
+    assert "Equal error rate" in (tmp_path / "roc.svg").read_text()
+    cli.show(home / "model.npz", tmp_path / "model.png")
+    assert np.asarray(Image.open(tmp_path / "model.png").convert("L")).std() > 10
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("learn empty --background ../clutter -o old.npz", "empty: no images"),
+        ("learn nowhere --background ../clutter -o old.npz", "nowhere: No such file"),
+        ("learn blank --background ../clutter -o old.npz", "0 recurring patterns"),
+        ("learn ../train --background ../clutter -o nowhere/new.npz", "folder does not exist"),
+        ("learn ../train --background ../clutter -o old.npz --parts 30", "1 to 7 parts"),
+        ("learn ../train --background ../clutter -o old.npz --method x", "no method 'x'"),
+        ("detect old.npz ../test", "old.npz: damaged"),
+        ("show ../model.npz -o old.npz", "must end in .png"),
+    ],
+)
+def test_failures_are_one_line_and_overwrite_nothing(home, command, cause, monkeypatch, capsys):
+    for name in ("empty", "blank"):
+        (home / "bad" / name).mkdir(parents=True, exist_ok=True)
+    monkeypatch.chdir(home / "bad")
+    Image.new("L", (50, 50)).save("blank/a.png")
+    (home / "bad" / "old.npz").write_text("old")
+    monkeypatch.setattr(sys, "argv", ["cmodel", *command.split()])
+    monkeypatch.setattr(cli.os, "environ", dict(cli.os.environ))
+    with pytest.raises(SystemExit, match="1"):
+        cli.main()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+    assert (home / "bad" / "old.npz").read_text() == "old"
