@@ -57,7 +57,7 @@ def log_weight(arguments, scene, area, hypothesis):
 
 
 def brute_force(arguments, scenes):
-    """For each scene: log R, marginals and the best hypothesis."""
+    """For each scene: log R, marginals and the hypotheses that tie for best."""
     results = []
     for scene, extent in zip(scenes, scenes.extent, strict=True):
         options = [[-1, *np.flatnonzero(scene.types == t)] for t in arguments["part_types"]]
@@ -68,7 +68,7 @@ def brute_force(arguments, scenes):
         marginals = np.zeros((len(options), len(scene.types) + 1))
         for h, weight in zip(hypotheses, np.exp(logs - logsumexp(logs)), strict=True):
             marginals[np.arange(len(h)), h] += weight
-        best = list(hypotheses[logs.argmax()])
+        best = [list(hypotheses[i]) for i in np.flatnonzero(logs > logs.max() - 1e-9)]
         results.append(
             SimpleNamespace(log_ratio=logsumexp(logs), marginals=marginals[:, :-1], best=best)
         )

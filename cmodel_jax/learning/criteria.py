@@ -15,7 +15,7 @@ def normalized_log_likelihood(model: Constellation, scenes: Scenes) -> float:
     """The log likelihood per point, which is comparable between data sets of different sizes."""
     points = (model.renumber(scenes).types < model.clutter.n_types).sum()
     require(points, "the scenes have no points of the model's types")
-    return float(np.sum(model.log_prob(scenes), dtype=float) / points)
+    return float(np.asarray(model.log_prob(scenes), float).sum() / points)
 
 
 def optimal_error(

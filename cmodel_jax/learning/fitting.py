@@ -54,7 +54,7 @@ def fit(
     init: Constellation | None = None,
     n_init: int = 32,
     max_iter: int = 1000,
-    tol: float = 1e-5,
+    tol: float = 1e-4,
 ) -> FitResult:
     """Learn a model from scenes that each hold the object somewhere.
 

@@ -104,7 +104,8 @@ def _is_photo(path: Path) -> bool:
 
 def _decode(path: Path) -> np.ndarray:
     try:
-        with Image.open(path) as image:
+        # Given a name, Pillow maps the file into memory, and scrambles a turned gray TIFF.
+        with path.open("rb") as file, Image.open(file) as image:
             return _to_gray(image, str(path))
     except InputError:
         raise

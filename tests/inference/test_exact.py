@@ -15,7 +15,7 @@ def assert_matches(posterior, expected):
     np.testing.assert_allclose(posterior.log_ratio, [e.log_ratio for e in expected], atol=1e-4)
     for marginals, best, e in zip(posterior.marginals, posterior.best, expected, strict=True):
         np.testing.assert_allclose(marginals, e.marginals, atol=1e-4)
-        assert best.tolist() == e.best
+        assert best.tolist() in e.best
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,8 @@ def test_any_tiling_gives_the_same_answers():
     np.testing.assert_allclose(
         model.log_ratio(model.plan(scenes, layout)), [e.log_ratio for e in expected], atol=1e-4
     )
-    assert model.locate(scenes, layout)[0].tolist() == [e.best for e in expected]
+    for best, e in zip(model.locate(scenes, layout)[0], expected, strict=True):
+        assert best.tolist() in e.best
     tiled, plain = (cm.e_step(model, s) for s in (model.plan(scenes, layout), scenes))
     np.testing.assert_allclose(tiled.scatter, plain.scatter, atol=1e-3)
 

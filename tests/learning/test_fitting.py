@@ -21,7 +21,7 @@ def true_model(types, clutter, presence, sigma, invariance="translation"):
 
 def objective(model, statistics):
     prior = sum(component.log_prior(statistics.data) for component in model.components)
-    return np.sum(statistics.log_prob, dtype=float) + float(prior)
+    return np.asarray(statistics.log_prob, float).sum() + float(prior)
 
 
 @pytest.mark.parametrize(
@@ -81,11 +81,12 @@ def test_public_steps_never_lower_the_objective(invariance, diagonal):
 
 def test_options_choose_the_family():
     truth = true_model("AB", 1, 0.7, 0.4, "none")
-    scenes, _ = truth.sample(KEY, 200, EXTENT)
+    scenes, hypotheses = truth.sample(KEY, 200, EXTENT)
     options = {"invariance": "none", "presence": "joint", "covariance": "diagonal"}
     model = cm.fit(scenes, ["A", "B"], key=KEY, **options).model
     np.testing.assert_allclose(model.shape.mean, truth.shape.mean, atol=0.15)
-    np.testing.assert_allclose(model.presence.table, [[0.09, 0.21], [0.21, 0.49]], atol=0.08)
+    drawn = np.bincount((hypotheses >= 0) @ [2, 1]).reshape(2, 2) / 200
+    np.testing.assert_allclose(model.presence.table, drawn, atol=0.04)
     assert np.count_nonzero(model.shape.cov) == 4
     with pytest.warns(cm.ConvergenceWarning):
         stopped = cm.fit(scenes, ["A", "B"], key=KEY, max_iter=2, **options)
@@ -134,7 +135,7 @@ def test_a_single_part_and_a_single_scene():
 def test_normalized_likelihood_and_optimal_error():
     model = cm.Constellation.create([0], [[0.0]], [1.0], [1.0], [1.0])
     scenes, _ = model.sample(KEY, 50, (10,))
-    expected = model.log_prob(scenes).sum() / len(scenes.points)
+    expected = float(model.log_prob(scenes).sum()) / len(scenes.points)
     assert cm.normalized_log_likelihood(model, scenes) == pytest.approx(expected, rel=1e-5)
     # The classes have Poisson(1) and 1 + Poisson(1) points, and overlap by 1 - 1/e.
     assert cm.optimal_error(model, KEY, (10,)) == pytest.approx((1 - np.exp(-1)) / 2, abs=0.01)
