@@ -41,9 +41,7 @@ def demo(output: Output = Path("demo.png"), seed: Seed = 0) -> None:
     )
     recognizer = cm.learn(train.images, train.background, seed=seed)
     curve = cm.metrics.roc(recognizer.score(test.images), recognizer.score(test.background))
-    print(
-        f"On {len(test.images)} unseen faces and {len(test.background)} scenes of unseen clutter:"
-    )
+    print(f"On unseen faces and unseen clutter, {len(test.images)} scenes of each:")
     _print_rates(curve)
     shown = test.images[:4] + test.background[:2]
     examples = list(zip(shown, recognizer.detect(shown), strict=True))

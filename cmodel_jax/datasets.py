@@ -3,17 +3,17 @@
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 from skimage import data
 
-from cmodel_jax.vision.images import list_images, read_image
+from cmodel_jax.vision.images import read_image, rescale
 
 # No photograph is in both halves, and none shows a human face.
-_TRAIN_PHOTOGRAPHS = ("brick", "chelsea", "coins", "grass", "page", "rocket")
+_TRAIN_PHOTOGRAPHS = ("brick", "chelsea", "coins", "grass", "page", "rocket", "clock", "cell")
 _TEST_PHOTOGRAPHS = ("coffee", "gravel", "immunohistochemistry", "moon", "text")
 _TRAIN_FACES = 60  # of the 100
-_FACE_SIDE = 50
-_SCENE_SHAPE = (96, 128)
+_FACE_SIDE = 75
+_ZOOM = 1.5  # of the photographs, which would otherwise be far sharper than the enlarged faces
+_SCENE_SHAPE = (120, 154)
 
 
 class Split(NamedTuple):
@@ -27,7 +27,7 @@ def faces_in_clutter(seed: int = 0) -> tuple[Split, Split]:
 
     The faces are scikit-image's `lfw_subset`, from Labeled Faces in the Wild (Huang, Ramesh, Berg
     and Learned-Miller, 2007). Its crops without a face are pasted into the backgrounds in the same
-    way, so that the pasting gives nothing away.
+    way, so that the pasting gives nothing away. Each crop is used twice, once mirrored.
     """
     rng = np.random.default_rng(seed)
     faces, others = np.split(data.lfw_subset(), 2)
@@ -41,10 +41,10 @@ def faces_in_clutter(seed: int = 0) -> tuple[Split, Split]:
 def _split(
     faces: np.ndarray, others: np.ndarray, names: tuple[str, ...], rng: np.random.Generator
 ) -> Split:
-    sources = list_images([getattr(data, name)() for name in names])
-    photographs = [read_image(source, max_side=320).pixels for source in sources]
+    photographs = [rescale(read_image(getattr(data, name)()).pixels, _ZOOM) for name in names]
+    faces, others = (np.concatenate([crops, crops[..., ::-1]]) for crops in (faces, others))
     images, boxes = zip(*(_paste(face, photographs, rng) for face in faces), strict=True)
-    background = [_paste(other, photographs, rng)[0] for other in [*others, *others[..., ::-1]]]
+    background = [_paste(other, photographs, rng)[0] for other in others]
     return Split(list(images), background, np.array(boxes))
 
 
@@ -54,9 +54,9 @@ def _paste(
     photograph = photographs[rng.integers(len(photographs))]
     top, left = rng.integers(np.subtract(photograph.shape, _SCENE_SHAPE) + 1)
     scene = photograph[top : top + _SCENE_SHAPE[0], left : left + _SCENE_SHAPE[1]].copy()
-    enlarged = Image.fromarray(crop.astype(np.float32)).resize((_FACE_SIDE, _FACE_SIDE))
+    enlarged = rescale(crop.astype(np.float32), _FACE_SIDE / len(crop))
     fade = np.minimum(np.minimum(np.arange(_FACE_SIDE), np.arange(_FACE_SIDE)[::-1]) / 4, 1)
     top, left = corner = rng.integers(np.subtract(_SCENE_SHAPE, _FACE_SIDE) + 1)
     window = scene[top : top + _FACE_SIDE, left : left + _FACE_SIDE]
-    window += np.outer(fade, fade) * (np.asarray(enlarged) - window)
+    window += np.outer(fade, fade) * (enlarged - window)
     return scene.clip(0, 1), np.append(corner, corner + _FACE_SIDE)
