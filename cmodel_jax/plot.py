@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.patches import Ellipse, Rectangle
 from numpy.typing import ArrayLike
@@ -50,7 +49,7 @@ def parts(model: Constellation | Recognizer, ax: Axes | None = None) -> Axes:
     require(isinstance(model.shape, GaussianShape), "only a Gaussian shape can be drawn")
     assert isinstance(model.shape, GaussianShape)
     mean, cov = np.asarray(model.shape.mean), np.asarray(model.shape.cov)
-    count, dims = mean.shape
+    mean, (count, dims) = mean + np.array(model.shape.origin or 0.0), mean.shape
     if model.shape.invariance == "translation" and count > 1:
         centring = np.kron(np.eye(count) - 1 / count, np.eye(dims))
         cov = centring @ cov @ centring
@@ -154,7 +153,7 @@ def detection_figure(image: Any, record: Detection) -> Figure:
 def picture_format(path: str | Path) -> str:
     """The format that a picture's name asks for."""
     ending = Path(path).suffix[1:].lower()
-    known = ending in FigureCanvasBase.get_supported_filetypes()
+    known = ending in ("png", "jpg", "jpeg", "svg", "pdf")
     require(known, f"{path}: a picture's name must end in .png, .jpg, .svg or .pdf")
     return ending
 

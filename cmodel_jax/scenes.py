@@ -170,6 +170,11 @@ class Scenes:
         cell = (self.scene_index * n_types + self.types)[self.types < n_types]
         return np.bincount(cell, minlength=len(self) * n_types).reshape(len(self), n_types)
 
+    def measured_in(self, unit: float, zero: ArrayLike) -> "Scenes":
+        """The same scenes, with lengths in `unit` and positions from `zero`."""
+        points, origin = (np.subtract(a, zero) / unit for a in (self.points, self.origin))
+        return replace(self, points=points, extent=self.extent / unit, origin=origin)
+
     def where(self, keep: np.ndarray) -> "Scenes":
         """Keep the points for which this (N,) mask is true."""
         rows = np.flatnonzero(keep)
@@ -262,7 +267,10 @@ def _join(
         raise InputError(f"{name} are given for {len(arrays)} scenes, but types for {len(sizes)}")
     rows = []
     for i, (given, size) in enumerate(zip(arrays, sizes, strict=True)):
-        array = np.asarray(given, float)
+        try:
+            array = np.asarray(given, float)
+        except (TypeError, ValueError):
+            raise InputError(f"scene {i}: {name} are not an array of numbers") from None
         if array.size == size == 0 and array.ndim < 2:
             continue
         array = array[:, None] if array.ndim == 1 else array
@@ -270,6 +278,7 @@ def _join(
         if array.shape != (size, width):
             raise InputError(
                 f"scene {i}: {name} have shape {np.shape(given)}, expected ({size}, {width})"
+                " from the types and the extent"
             )
         rows.append(array)
     return np.concatenate(rows) if rows else np.zeros((0, width or 1))

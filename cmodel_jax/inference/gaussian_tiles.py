@@ -91,7 +91,9 @@ def _log_sums_jvp(primals: tuple, tangents: tuple) -> tuple[list[Array], list[Ar
 def _whitenings(gaussian: Gaussian) -> tuple[Float[Array, "P F*D F*D"], Float[Array, "P"]]:
     """Each pattern's whitening, with rows in the order of its slots, and its log scale."""
     parts, dims = gaussian.mean.shape
-    whitening, log_scale = jax.vmap(gaussian.whitening)(jnp.asarray(presence_patterns(parts)))
+    # The barrier stops XLA from folding constants over all 2^F patterns, which is slow.
+    patterns = lax.optimization_barrier(jnp.asarray(presence_patterns(parts)))
+    whitening, log_scale = jax.vmap(gaussian.whitening)(patterns)
     return jnp.take_along_axis(whitening, _slot_axes(parts, dims)[:, :, None], 1), log_scale
 
 

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -15,10 +14,10 @@ from cmodel_jax.errors import ConvergenceWarning
 from cmodel_jax.inference.xla import wide_jit
 from cmodel_jax.learning import em
 from cmodel_jax.learning.starts import Family, draw_shapes, spread
-from cmodel_jax.model.component import require
+from cmodel_jax.model.component import as_floats, require
 from cmodel_jax.model.constellation import Constellation, number_parts
 from cmodel_jax.model.data import Data, lay_out, pack
-from cmodel_jax.model.shape import Invariance
+from cmodel_jax.model.shape import GaussianShape, Invariance
 from cmodel_jax.parallel import thread_map
 from cmodel_jax.progress import bar
 from cmodel_jax.scenes import Scenes
@@ -79,7 +78,7 @@ def fit(
 
     require(part_types is not None, "give part_types, or a model as init")
     family = Family(*number_parts(part_types, scenes.type_names), invariance, presence, covariance)
-    unit, scaled = to_unit_spread(scenes, family)
+    scaled = to_unit_spread(scenes, family)
     layout = lay_out([scaled], family.part_types, reuse=n_init * 100)
     data = jax.device_put(pack(scaled, family.part_types, scenes.n_types, layout))
     seed = np.asarray(jax.random.bits(jax.random.key(0) if key is None else key, (4,), "uint32"))
@@ -93,41 +92,40 @@ def fit(
         runs = _best(runs, min(_FINALISTS, count))
         share = count / len(runs.histories)
         runs = _run(runs, data, max_iter - trial, tol, lambda done: advance(done * share))
-    return from_unit_spread(_result(runs), unit, scenes)
+    return from_unit_spread(_result(runs), scenes)
 
 
 def run_from(
     model: Constellation, data: Data, max_iter: int, tol: float, hypotheses: em.Hypotheses = None
 ) -> FitResult:
     """One run of EM."""
+    model = jax.tree.map(lambda a: as_floats(a) if eqx.is_inexact_array(a) else a, model)
     states = jax.tree.map(lambda leaf: np.asarray(leaf)[None], em.start(model, data))
     with bar("EM", None) as advance:
         return _result(_run(_Runs(states, [[]]), data, max_iter, tol, advance, hypotheses))
 
 
-def to_unit_spread(scenes: Scenes, family: Family) -> tuple[float, Scenes]:
-    """Rescale the scenes, so that a fit does the same arithmetic in any unit of length."""
+def to_unit_spread(scenes: Scenes, family: Family) -> Scenes:
+    """Centre and rescale the scenes, so that a fit does the same arithmetic in any unit."""
     require(len(scenes), "there are no scenes to fit")
     for t in family.part_types:
         name = family.type_names[t] if family.type_names else t
         require((scenes.types == t).any(), f"no scene has a point of type {name!r}")
-    unit = spread(scenes)
-    return unit, replace(
-        scenes,
-        points=scenes.points / unit,
-        extent=scenes.extent / unit,
-        origin=scenes.origin / unit,
+    return scenes.measured_in(spread(scenes), scenes.points.mean(0))
+
+
+def from_unit_spread(result: FitResult, scenes: Scenes) -> FitResult:
+    """Express a fit to `to_unit_spread(scenes)` in the scenes' own coordinates."""
+    fitted: Any = result.model
+    unit, invariance = spread(scenes), fitted.shape.invariance
+    mean, cov = (np.asarray(a, float) for a in (fitted.shape.mean, fitted.shape.cov))
+    mean = mean * unit + (invariance == "none") * scenes.points.mean(0)
+    shape = GaussianShape(
+        mean, (np.diag(cov) if fitted.shape.diagonal else cov) * unit**2, invariance
     )
-
-
-def from_unit_spread(result: FitResult, unit: float, scenes: Scenes) -> FitResult:
-    def lengths(model: Any) -> tuple:
-        return model.shape.mean, model.shape.cov, model.clutter.log_area
-
-    mean, cov, log_area = lengths(result.model)
-    scaled = (mean * unit, cov * unit * unit, log_area + scenes.dims * math.log(unit))
+    log_area = fitted.clutter.log_area + scenes.dims * math.log(unit)
     return result._replace(
-        model=eqx.tree_at(lengths, result.model, scaled),
+        model=eqx.tree_at(lambda m: (m.shape, m.clutter.log_area), fitted, (shape, log_area)),
         history=result.history - scenes.points.size * math.log(unit),
     )
 

@@ -52,6 +52,7 @@ def select_parts(
     min_distance : a choice whose parts come closer than this loses to any other
     """
     require(len(scenes) > 1 and len(background), "selection needs two scenes and a background")
+    require(validation is None or len(validation), "there are no validation scenes")
     if validation is None and criterion == "auc":
         held_out = np.asarray(jax.random.permutation(key, len(scenes))) % 3 == 0
         scenes, validation = scenes[~held_out], scenes[held_out]

@@ -32,14 +32,14 @@ def fit_supervised(
     `Constellation.sample` returns it. EM runs over the positions of the missing parts only.
     """
     family = Family(*number_parts(part_types, scenes.type_names), invariance, presence, covariance)
-    unit, scaled = to_unit_spread(scenes, family)
+    scaled = to_unit_spread(scenes, family)
     rows = _rows(scenes, np.asarray(hypotheses), family.part_types)
     check_size(np.zeros_like(rows))
     layout = Layout((), len(scenes), len(scenes.points))
     data = pack(scaled, family.part_types, scenes.n_types, layout)
-    mean = np.zeros((rows.shape[1], scenes.dims)) + (invariance == "none") * scaled.points.mean(0)
+    mean = np.zeros((rows.shape[1], scenes.dims))
     model = family.start(mean, np.eye(mean.size), data)  # type: ignore[arg-type]
-    return from_unit_spread(run_from(model, data, max_iter, tol, rows), unit, scenes)  # type: ignore[arg-type]
+    return from_unit_spread(run_from(model, data, max_iter, tol, rows), scenes)  # type: ignore[arg-type]
 
 
 def _rows(scenes: Scenes, hypotheses: np.ndarray, part_types: tuple[int, ...]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The constellation model: components composed into one sum over hypotheses."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from cmodel_jax import storage
 from cmodel_jax.inference.exact import best_hypothesis, log_evidence
 from cmodel_jax.inference.potentials import LOG_ZERO, Potentials, presence_patterns
-from cmodel_jax.inference.xla import wide_jit
+from cmodel_jax.inference.xla import is_traced, wide_jit
 from cmodel_jax.model.attributes import Attributes, GaussianAttributes
 from cmodel_jax.model.clutter import Clutter, PoissonClutter
 from cmodel_jax.model.component import Component, as_floats, require
@@ -104,6 +105,7 @@ class Constellation(eqx.Module):
         """
         names = None
         if isinstance(clutter, Mapping):
+            require(all(isinstance(n, str) for n in clutter), "clutter's keys must be type names")
             names, clutter = list(clutter), list(clutter.values())
         presence = as_floats(presence)
         independent = presence.shape == (len(part_types),)
@@ -150,6 +152,7 @@ class Constellation(eqx.Module):
         positions = positions.astype(float)
         if self.shape.invariance == "translation":
             positions += np.asarray(data.centres)[: len(scenes), None]
+        positions += self.shape.origin or 0
         positions[best >= 0] = scenes.points[best[best >= 0]]
         return np.where(best >= 0, best - scenes.starts[:, None], -1), positions
 
@@ -182,11 +185,13 @@ class Constellation(eqx.Module):
             return scenes
         self._check_dims(scenes.dims)
         dtype = jax.dtypes.canonicalize_dtype(float)
-        key = (self.part_types, self.type_names, self.clutter.n_types, dtype, layout)
+        origin = self.shape.origin
+        key = (self.part_types, self.type_names, self.clutter.n_types, origin, dtype, layout)
         if key not in scenes.plans:
-            own = self.renumber(scenes)
+            own = self.renumber(scenes.measured_in(1, origin) if origin else scenes)
             layout = layout or lay_out([own], self.part_types)
             data = pack(own, self.part_types, self.clutter.n_types, layout)
+            self._check_precision(data)
             with jax.ensure_compile_time_eval():
                 data = jax.device_put(data)
             scenes.plans[key] = PlannedScenes(data, len(scenes), self.part_types)
@@ -194,6 +199,13 @@ class Constellation(eqx.Module):
 
     def renumber(self, scenes: Scenes) -> Scenes:
         """Give named types the numbers that they have in this model."""
+        if scenes.type_names and not self.type_names:
+            # Their numbers would depend on which names these scenes happen to hold.
+            require(
+                scenes.n_types == self.clutter.n_types,
+                f"the model's {self.clutter.n_types} types are numbered, and cannot be matched to"
+                f" the scenes' {scenes.type_names}: name the model's types too",
+            )
         if not (self.type_names and scenes.type_names) or self.type_names == scenes.type_names:
             return scenes
         number = {name: t for t, name in enumerate(self.type_names)}
@@ -235,6 +247,13 @@ class Constellation(eqx.Module):
         terms = self.presence.log_table() + self.clutter.log_count_terms(data, taken)
         return jnp.broadcast_to(terms, (len(data.counts), len(taken)))
 
+    def _check_precision(self, data: Data) -> None:
+        if isinstance(self.shape, GaussianShape) and not is_traced(self.shape.cov):
+            rounding = np.finfo(data.points.dtype).eps * np.abs(data.points).max()
+            if rounding > 0.02 * np.sqrt(np.diag(self.shape.cov).min()):
+                message = "these scenes are too large for float32 to resolve so tight a shape"
+                warnings.warn(f"{message}: turn on jax_enable_x64", RuntimeWarning, stacklevel=4)
+
     def _check_dims(self, dims: int) -> None:
         if isinstance(self.shape, GaussianShape):
             own = self.shape.mean.shape[-1]
@@ -252,6 +271,7 @@ def number_parts(
         for name in used:
             require(name in names, f"part type {name!r} is not one of {names}")
         codes = np.array([names.index(name) for name in used])[codes]
+    require(not names or codes.max() < len(names), f"part type {codes.max()} is not in {names}")
     return tuple(codes.tolist()), names
 
 

@@ -31,6 +31,7 @@ def sample_scenes(
 
     draws = _sample_objects(model, jax.random.split(object_key, round_up(n, 16)))
     present, x, place = (np.asarray(draw)[:n] for draw in draws)
+    x = x.astype(float) + (model.shape.origin or 0)
     if model.shape.invariance == "translation":
         x = x - x.mean(1, keepdims=True) + (origin + place * extent)[:, None]
     object_scene, object_part = np.nonzero(present & with_object[:, None])

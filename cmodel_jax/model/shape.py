@@ -10,16 +10,14 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from cmodel_jax.inference.potentials import Density, Gaussian
-from cmodel_jax.inference.xla import einsum, whiten
+from cmodel_jax.inference.xla import einsum, is_traced, whiten
 from cmodel_jax.model.component import Component, Statistics, as_floats, concrete, require
 from cmodel_jax.model.data import Data
 
 Invariance = Literal["translation", "none"]
 
-# The weak prior favours round shapes of any size, with the weight of this many scenes. A floor,
-# relative to the spread of the points, keeps the covariance positive.
-_ROUNDNESS = 2.0
-_FLOOR = 1e-8
+_ROUNDNESS = 2.0  # the weak prior favours round shapes of any size, with this many scenes' weight
+_FAR = 1e4  # standard deviations
 
 
 class Shape(Component):
@@ -30,6 +28,8 @@ class Shape(Component):
     """
 
     invariance: Invariance = eqx.field(static=True, default="none", kw_only=True)
+    # If given, absolute positions reach the shape measured from here.
+    origin: tuple[float, ...] | None = eqx.field(static=True, default=None, kw_only=True)
 
     @abc.abstractmethod
     def log_density(self, x: Float[Array, "F D"], present: Bool[Array, "F"]) -> Float[Array, ""]:
@@ -48,7 +48,11 @@ class Shape(Component):
 
 
 class GaussianShape(Shape):
-    """A joint Gaussian. `cov` is in the order of `mean.ravel()`; a vector makes it diagonal."""
+    """A joint Gaussian. `cov` is in the order of `mean.ravel()`; a vector makes it diagonal.
+
+    Float32 would blur a mean that is very far from zero, such as one in map coordinates. It is
+    then kept relative to its centre, which an absolute shape records as its `origin`.
+    """
 
     mean: Float[Array, "F D"]
     cov: Float[Array, "F*D F*D"]
@@ -58,10 +62,17 @@ class GaussianShape(Shape):
     def __init__(
         self, mean: ArrayLike, cov: ArrayLike, invariance: Invariance = "translation"
     ) -> None:
-        self.mean, cov = as_floats(mean), as_floats(cov)
+        cov = as_floats(cov)
         self.diagonal = cov.ndim == 1
         self.cov = jnp.diag(cov) if self.diagonal else cov
-        self.invariance = invariance
+        self.invariance, self.origin = invariance, None
+        if not any(map(is_traced, jax.tree.leaves((mean, self.cov)))) and np.ndim(mean) == 2:
+            mean = np.asarray(mean, float)
+            centre = mean.mean(0)
+            if (centre**2).max() > _FAR**2 * np.asarray(self.cov, float).max():
+                mean = mean - centre
+                self.origin = tuple(centre.tolist()) if invariance == "none" else None
+        self.mean = as_floats(mean)
 
     def __check_init__(self) -> None:
         require(
@@ -148,7 +159,8 @@ class GaussianShape(Shape):
 
 
 def _floor(data: Data) -> Array:
+    """A variance at the limit of the points' precision, which keeps the covariance positive."""
     weight = data.point_weight / jnp.maximum(data.point_weight.sum(), 1)
     spread = (weight * (data.points**2).mean(1)).sum()
     typical_side = jnp.exp(data.log_area.mean() / data.points.shape[1])
-    return _FLOOR * jnp.where(spread > 0, spread, typical_side**2)
+    return (8 * np.finfo(np.float32).eps) ** 2 * jnp.where(spread > 0, spread, typical_side**2)

@@ -59,7 +59,7 @@ def read_image(source: Source, max_side: int | None = None) -> WorkingImage:
     Transparent pixels become white. Stretching the range makes the bit depth irrelevant.
     """
     name = str(source) if isinstance(source, Path) else "an image"
-    gray = _decode(source) if isinstance(source, Path) else _to_gray(source, name)
+    gray = _decode(source, name)
     if not np.isfinite(gray).all():
         raise InputError(f"{name}: has NaN or infinite pixels")
     height, width = gray.shape
@@ -79,9 +79,14 @@ def _in_folder(folder: Path) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise InputError(f"{error.filename}: {error.strerror}")
 
-    files = []
-    for parent, folders, names in os.walk(folder, onerror=refuse):
-        folders[:] = [name for name in folders if not name.startswith(".")]
+    files, visited = [], set()
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        visited.add(Path(parent).resolve())  # links may form a cycle
+        folders[:] = [
+            name
+            for name in sorted(folders)
+            if not name.startswith(".") and Path(parent, name).resolve() not in visited
+        ]
         files += [Path(parent, name) for name in names if not name.startswith(".")]
     images = sorted(path for path in files if path.suffix.lower() in _SUFFIXES or _is_photo(path))
     if not images:
@@ -102,21 +107,22 @@ def _is_photo(path: Path) -> bool:
         return False
 
 
-def _decode(path: Path) -> np.ndarray:
+def _decode(source: Source, name: str) -> np.ndarray:
     try:
+        if not isinstance(source, Path):
+            return _to_gray(source, name)
         # Given a name, Pillow maps the file into memory, and scrambles a turned gray TIFF.
-        with path.open("rb") as file, Image.open(file) as image:
-            return _to_gray(image, str(path))
+        with source.open("rb") as file, Image.open(file) as image:
+            return _to_gray(image, name)
     except InputError:
         raise
     except Image.DecompressionBombError:
-        raise InputError(f"{path}: more than the limit of {MAX_PIXELS:,} pixels") from None
+        cause = f"more than the limit of {MAX_PIXELS:,} pixels"
     except Image.UnidentifiedImageError:
         cause = "damaged, or in a format that cannot be decoded; save it as JPEG or PNG"
-        raise InputError(f"{path}: {cause}") from None
     except Exception as error:  # decoders raise many kinds on damaged data
         cause = getattr(error, "strerror", None) or f"cannot be decoded ({error})"
-        raise InputError(f"{path}: {cause}") from None
+    raise InputError(f"{name}: {cause}")
 
 
 def _to_gray(image: np.ndarray | Image.Image, name: str) -> np.ndarray:
@@ -138,6 +144,5 @@ def _to_gray(image: np.ndarray | Image.Image, name: str) -> np.ndarray:
     if channels.shape[2] in (2, 4):
         alpha = channels[..., -1]
         white = next(full for full in (1, 255, 65535, np.inf) if not alpha.max() > full)
-        white = np.iinfo(image.dtype).max if image.dtype.kind == "u" else white
         gray = gray * (alpha / white) + (white - alpha)
     return gray

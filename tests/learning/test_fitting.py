@@ -88,6 +88,9 @@ def test_options_choose_the_family():
     drawn = np.bincount((hypotheses >= 0) @ [2, 1]).reshape(2, 2) / 200
     np.testing.assert_allclose(model.presence.table, drawn, atol=0.04)
     assert np.count_nonzero(model.shape.cov) == 4
+    far = scenes.measured_in(1, -1e9)
+    again = cm.fit(far, ["A", "B"], key=KEY, **options).model
+    np.testing.assert_allclose(again.log_ratio(far), model.log_ratio(scenes), atol=0.01)
     with pytest.warns(cm.ConvergenceWarning):
         stopped = cm.fit(scenes, ["A", "B"], key=KEY, max_iter=2, **options)
     assert not stopped.converged
@@ -122,6 +125,13 @@ def test_a_component_without_an_m_step_is_fitted_by_gradient():
     )
     np.testing.assert_allclose(result.model.shape.mean, truth.shape.mean, atol=0.15)
     assert np.exp(result.model.shape.log_scale) < 0.4
+
+
+def test_a_tight_shape_in_a_long_scene_keeps_its_size():
+    truth = cm.Constellation.create([0, 1], [[0], [1]], [1e-4] * 2, [0.9] * 2, [2, 2])
+    scenes, _ = truth.sample(KEY, 100, (2000,))
+    cov = cm.fit(scenes, [0, 1], key=KEY).model.shape.cov
+    assert float(cov[0, 0] + cov[1, 1] - 2 * cov[0, 1]) == pytest.approx(2e-4, rel=0.4)
 
 
 def test_a_single_part_and_a_single_scene():

@@ -113,6 +113,27 @@ def test_units_and_distant_origins_change_nothing(unit, shift):
     np.testing.assert_allclose(values, log_ratios(arguments, scenes), atol=1e-4)
 
 
+@pytest.mark.parametrize("invariance", ["none", "translation"])
+def test_a_model_in_map_coordinates_loses_nothing(invariance):
+    arguments, scenes = random_problem(0, [0, 1], invariance=invariance)
+    near, far = (
+        cm.Constellation.create(**arguments | {"mean": arguments["mean"] + s}) for s in (0, 5e8)
+    )
+    moved = scenes.measured_in(1, -5e8)
+    np.testing.assert_allclose(far.log_ratio(moved), log_ratios(arguments, scenes), atol=1e-4)
+    np.testing.assert_allclose(
+        far.infer(moved).positions - 5e8, near.infer(scenes).positions, atol=1e-4
+    )
+    drawn = far.sample(KEY, 5, (8, 8), origin=5e8)[0].points - 5e8
+    np.testing.assert_allclose(drawn, near.sample(KEY, 5, (8, 8))[0].points, atol=1e-4)
+
+
+def test_a_scene_too_large_for_float32_is_not_scored_in_silence():
+    scenes = cm.Scenes.from_points([[[0, 0], [1e8, 1e8]]], [[0, 1]], (1e8, 1e8))
+    with pytest.warns(RuntimeWarning, match="jax_enable_x64"):
+        cm.Constellation.create(**PLAIN).plan(scenes)
+
+
 def test_named_types_are_matched_by_name():
     arguments, scenes = random_problem(0, [0, 1])
     names = {
@@ -126,6 +147,8 @@ def test_named_types_are_matched_by_name():
     np.testing.assert_allclose(model.log_ratio(named), log_ratios(arguments, scenes), atol=1e-4)
     with pytest.raises(cm.InputError, match="none of the model's"):
         model.log_ratio(cm.Scenes.from_points([[[1, 1]]], [["Nose"]], (8, 8)))
+    with pytest.raises(cm.InputError, match="types are numbered"):
+        cm.Constellation.create(**arguments).log_ratio(named)
 
 
 def test_takes_numpyro_draws():

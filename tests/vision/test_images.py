@@ -97,8 +97,10 @@ def test_folders_pass_over_only_what_is_not_a_photograph(tmp_path):
         IMAGE.save(tmp_path / name, "PNG")
     for name in ("notes.txt", "Thumbs.db", "phone.HEIC"):
         (tmp_path / name).write_bytes(b"\0\0\0\x18ftypheic")
+    (tmp_path / "sub/cycle").symlink_to(tmp_path)
+    (tmp_path / "z-link").symlink_to(tmp_path / ".cache")
     names = [path.name for path in list_images(tmp_path)]
-    assert names == ["b.png", "no-ending", "phone.HEIC", "a.png"]
+    assert names == ["b.png", "no-ending", "phone.HEIC", "a.png", "c.png"]
     with pytest.raises(cm.InputError, match=r"phone\.HEIC: .*cannot be decoded"):
         read_image(tmp_path / "phone.HEIC")
 
