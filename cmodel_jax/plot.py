@@ -23,14 +23,17 @@ _MARKERS = "osDv^<>p"
 _DISPLAY_SIDE = 1000
 
 
-def vocabulary(templates: ArrayLike, chosen: Sequence[int] = (), ax: Axes | None = None) -> Axes:
+def vocabulary(
+    templates: Sequence[np.ndarray], chosen: Sequence[int] = (), ax: Axes | None = None
+) -> Axes:
     """The templates on a grid, with the `chosen` ones framed in their parts' colours."""
-    ax, templates = _axes(ax), np.asarray(templates)
-    step, columns = templates.shape[1] + 2, math.ceil(math.sqrt(len(templates)))
+    ax = _axes(ax)
+    step, columns = max(map(len, templates)) + 2, math.ceil(math.sqrt(len(templates)))
     sheet = np.full((math.ceil(len(templates) / columns) * step, columns * step), np.nan)
     corners = np.transpose(np.divmod(np.arange(len(templates)), columns)) * step
     for (top, left), template in zip(corners, templates, strict=True):
-        sheet[top + 1 : top + step - 1, left + 1 : left + step - 1] = template / abs(template).max()
+        inset, size = (step - len(template)) // 2, len(template)
+        sheet[top + inset :, left + inset :][:size, :size] = template / np.abs(template).max()
     ax.imshow(sheet, cmap="gray", vmin=-1, vmax=1)
     for f, t in enumerate(chosen):
         ax.add_patch(Rectangle(corners[t, ::-1], step - 1, step - 1, fill=False, lw=2, ec=f"C{f}"))
@@ -70,7 +73,7 @@ def parts(model: Constellation | Recognizer, ax: Axes | None = None) -> Axes:
         )
         ax.plot(column, row, **style)
         if detector is not None:
-            half = detector.size / 2
+            half = len(detector.templates[t]) / 2
             extent = (column - half, column + half, row + half, row - half)
             image = ax.imshow(detector.templates[t], cmap="gray", extent=extent)
             ax.update_datalim(np.reshape(image.get_extent(), (2, 2)).T)

@@ -132,7 +132,7 @@ class Recognizer:
         """Take each scene's best hypothesis, remove the points in its box, and look again."""
         objects: list[list[FoundObject]] = [[] for _ in scenes]
         scenes, scores, active = list(scenes), scores.copy(), list(range(len(scenes)))
-        margin = self.detector.size / 2
+        margin = np.array([[len(template) / 2] for template in self.detector.templates])
 
         def has_more(i: int) -> bool:
             wanted = scores[i] > 0 if top is None else len(objects[i]) < top
@@ -142,7 +142,7 @@ class Recognizer:
             joined = Scenes.concatenate([scenes[i] for i in active])
             located = self._visible_model.locate(joined, self._layout)
             for i, best, positions in zip(active, *located, strict=True):
-                corners = np.array([positions.min(0) - margin, positions.max(0) + margin])
+                corners = np.array([(positions - margin).min(0), (positions + margin).max(0)])
                 box = (images[i].to_original(corners) + 0.5).clip(0, images[i].original_shape)
                 points = images[i].to_original(positions).round(2).tolist()
                 objects[i].append(

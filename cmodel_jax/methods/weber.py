@@ -27,10 +27,10 @@ _CLUSTERS = 150
 _MIN_MEMBERS = 0.2  # of a cluster, per training image
 _CANDIDATES = 4  # the most points of one type in an image
 _CLUTTER_RATE = 3.5  # and their mean in a background image
-_SHORTLIST = 48
-_MIN_DISTANCE = 2 / 3  # between parts, in template widths
-_TRAINING_SCALES = (0.8, 1.2)
-_VALIDATION_SCALES = (0.7, 1.25)
+_SHORTLIST = 64
+_MIN_DISTANCE = 2 / 3  # between parts, in widths of the largest template
+_TRAINING_SCALES = (0.92, 1.08)
+_VALIDATION_SCALES = (0.85, 1.15)
 
 
 def learn(
@@ -39,7 +39,7 @@ def learn(
     *,
     seed: int = 0,
     parts: int = 5,
-    patch_size: int = 15,
+    patch_sizes: Sequence[int] = (11, 15),
     high_pass: float | None = None,
     max_side: int = 223,
     strategy: Strategy = "add-one-take-one",
@@ -52,28 +52,30 @@ def learn(
 
     Parameters
     ----------
-    patch_size : the width of a template, in pixels after shrinking
+    patch_sizes : the widths of the templates, in pixels after shrinking
     high_pass : the width in pixels of a filter that removes shading, if wanted
     max_side : images with a longer side shrink to this, here and in detection
     strategy, criterion : as in `cm.select_parts`
     """
     require(1 <= parts <= MAX_PARTS, f"the method weber takes 1 to {MAX_PARTS} parts, not {parts}")
-    require(3 <= patch_size < max_side, "patch_size must be at least 3, and less than max_side")
+    require(min(patch_sizes, default=0) >= 3, "patch_sizes must be at least 3")
     rng = np.random.default_rng(seed)
     gray = _each("Reading", lambda s: read_image(s, max_side).pixels, [*images, *background])
     positives, negatives = gray[: len(images)], gray[len(images) :]
 
-    def interest_patches(image: np.ndarray) -> np.ndarray:
-        filtered = correlation.high_pass(image, high_pass)
-        return patches_at(filtered, forstner_points(image).points, patch_size)
-
-    patches = np.concatenate(_each("Interest points", interest_patches, positives))
-    min_members = round(_MIN_MEMBERS * len(images))
-    vocabulary = cluster_patches(patches, _CLUSTERS, min_members=min_members, seed=seed)
+    filtered = [correlation.high_pass(image, high_pass) for image in positives]
+    found = _each("Interest points", lambda image: forstner_points(image).points, positives)
+    vocabulary: tuple[np.ndarray, ...] = ()
+    for size in patch_sizes:
+        patches = np.concatenate(
+            [patches_at(image, at, size) for image, at in zip(filtered, found, strict=True)]
+        )
+        least = round(_MIN_MEMBERS * len(images))
+        vocabulary += tuple(cluster_patches(patches, _CLUSTERS, min_members=least, seed=seed))
     require(
         len(vocabulary) >= parts,
         f"the images of the object have {len(vocabulary)} recurring patterns, too few for {parts}"
-        f" parts: they are blank, or too small for patches of {patch_size} pixels",
+        f" parts: they are blank, or too small for patches of {min(patch_sizes)} pixels",
     )
     every = tuple(range(len(vocabulary)))
     detector = TemplateDetector(vocabulary, np.zeros(len(every)), every, _CANDIDATES, high_pass)
@@ -90,7 +92,7 @@ def learn(
         detector.to_scenes(clutter, [image.shape for image in negatives]),
         parts,
         criterion,
-        _MIN_DISTANCE * patch_size,
+        _MIN_DISTANCE * max(patch_sizes),
         jax.random.key(seed),
     )
     best = search(trials, strategy, _SHORTLIST)

@@ -16,26 +16,31 @@ _SEPARATION = 0.6  # between one template's peaks, in template widths
 class TemplateDetector:
     """Type t is the template `vocabulary[chosen[t]]`. A point's attribute is its response."""
 
-    vocabulary: Float[np.ndarray, "V s s"]
+    vocabulary: tuple[Float[np.ndarray, "s s"], ...]  # of any sizes
     thresholds: Float[np.ndarray, "V"]  # of correlation
     chosen: tuple[int, ...]
     count: int  # the most points of one type in an image
     high_pass: float | None  # the filter's width in pixels, if there is one
 
     @property
-    def size(self) -> int:
-        return self.vocabulary.shape[1]
-
-    @property
-    def templates(self) -> Float[np.ndarray, "T s s"]:
-        return np.asarray(self.vocabulary)[list(self.chosen)]
+    def templates(self) -> list[Float[np.ndarray, "s s"]]:
+        return [np.asarray(self.vocabulary[v]) for v in self.chosen]
 
     def __call__(self, image: np.ndarray) -> Scenes:
         return self.to_scenes([self.peaks(image)], [image.shape])
 
     def peaks(self, image: np.ndarray) -> Peaks:
-        filtered = high_pass(image, self.high_pass)
-        return find_peaks(filtered, self.templates, self.count, _SEPARATION * self.size)
+        filtered, templates = high_pass(image, self.high_pass), self.templates
+        sizes = np.array([len(template) for template in templates])
+        points = np.zeros((len(sizes), self.count, 2), np.int32)
+        response = np.zeros((len(sizes), self.count), np.float32)
+        for size in np.unique(sizes):
+            types = np.flatnonzero(sizes == size)
+            alike = np.array([templates[t] for t in types])
+            points[types], response[types] = find_peaks(
+                filtered, alike, self.count, _SEPARATION * size
+            )
+        return Peaks(points, response)
 
     def to_scenes(self, peaks: Sequence[Peaks], shapes: Sequence[tuple[int, ...]]) -> Scenes:
         thresholds = np.asarray(self.thresholds)[list(self.chosen), None]
