@@ -130,9 +130,8 @@ class Scenes:
         if len({(s.dims, s.attributes.shape[1], s.type_names is None) for s in sets if len(s)}) > 1:
             raise InputError("the scenes differ in dimensions, attributes or the naming of types")
         fields = ("points", "types", "attributes", "sizes", "extent", "origin")
-        joined = replace(
-            sets[0], **{f: np.concatenate([getattr(s, f) for s in sets]) for f in fields}
-        )
+        arrays: dict[str, Any] = {f: np.concatenate([getattr(s, f) for s in sets]) for f in fields}
+        joined = cls(**arrays)
         names = sorted({name for s in sets for name in s.type_names or ()})
         types = [np.searchsorted(names, s.type_names)[s.types] for s in sets if s.type_names]
         return (
