@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class ConvergenceWarning(UserWarning):
     """EM stopped at `max_iter` while its objective was still rising."""
+
+
+class EstimateWarning(UserWarning):
+    """Some log ratios could not be certified. `Constellation.evidence` says how good they are."""

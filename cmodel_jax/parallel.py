@@ -13,13 +13,13 @@ R = TypeVar("R")
 WORKERS = min(os.cpu_count() or 1, 8)
 
 
-def thread_map(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def thread_map(function: Callable[[T], R], items: Iterable[T], alone: int = 1) -> Iterator[R]:
     """`map`, in order, with only a few results held at a time.
 
-    The first item runs alone, so that what it compiles is not compiled by every thread.
+    The first `alone` items run alone, so that what they compile is not compiled by every thread.
     """
     items = iter(items)
-    yield from map(function, itertools.islice(items, 1))
+    yield from map(function, itertools.islice(items, alone))
     with ThreadPoolExecutor(WORKERS) as pool:
         pending: deque[Future[R]] = deque()
         for item in items:

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from cmodel_jax.metrics import Roc
 from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import Constellation
-from cmodel_jax.model.shape import GaussianShape
+from cmodel_jax.model.shape import NormalShape
 from cmodel_jax.recognizer import Detection, Recognizer
 from cmodel_jax.storage import write_atomically
 from cmodel_jax.vision.images import list_images, read_image
@@ -49,18 +49,18 @@ def parts(model: Constellation | Recognizer, ax: Axes | None = None) -> Axes:
     """
     ax, detector = _axes(ax), model.detector if isinstance(model, Recognizer) else None
     model = model.model if isinstance(model, Recognizer) else model
-    require(isinstance(model.shape, GaussianShape), "only a Gaussian shape can be drawn")
-    assert isinstance(model.shape, GaussianShape)
+    require(isinstance(model.shape, NormalShape), "only a Gaussian shape can be drawn")
+    assert isinstance(model.shape, NormalShape)
     mean, cov = np.asarray(model.shape.mean), np.asarray(model.shape.cov)
     mean, (count, dims) = mean + np.array(model.shape.origin or 0.0), mean.shape
     if model.shape.invariance == "translation" and count > 1:
         centring = np.kron(np.eye(count) - 1 / count, np.eye(dims))
         cov = centring @ cov @ centring
-    table = np.exp(model.presence.log_table()).reshape((2,) * count)
+    presence = np.asarray(model.presence.marginals())
     for f, t in enumerate(model.part_types):
         block = cov[f * dims :, f * dims :][: min(dims, 2), : min(dims, 2)]
         name = model.type_names[t] if model.type_names else f"type {t}"
-        style = {"label": f"{name}, present {table.take(1, f).sum():.0%}", **_style(f)}
+        style = {"label": f"{name}, present {presence[f]:.0%}", **_style(f)}
         if dims == 1:
             ax.errorbar(mean[f, 0], f, xerr=np.sqrt(block[0, 0]), **style)
             continue
@@ -82,7 +82,9 @@ def parts(model: Constellation | Recognizer, ax: Axes | None = None) -> Axes:
     ax.yaxis.set_inverted(True)
     ax.set_aspect("auto" if dims == 1 else "equal", adjustable="datalim")
     ax.set_title("Parts, with one standard deviation")
-    legend = ax.legend(fontsize="small", ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.08))
+    legend = ax.legend(
+        fontsize="small", ncols=2 + count // 12, loc="upper center", bbox_to_anchor=(0.5, -0.08)
+    )
     for text in legend.get_texts():
         text.set_parse_math(False)
     return ax

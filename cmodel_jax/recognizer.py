@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 import equinox as eqx
 import numpy as np
 from jaxtyping import Float
-from scipy.special import expit, softmax
+from scipy.special import expit, logsumexp, softmax
 
 from cmodel_jax import storage
 from cmodel_jax.errors import InputError
@@ -22,7 +22,7 @@ from cmodel_jax.parallel import thread_map
 from cmodel_jax.progress import track
 from cmodel_jax.scenes import Scenes
 from cmodel_jax.vision.detector import TemplateDetector
-from cmodel_jax.vision.images import Source, WorkingImage, list_images, read_image
+from cmodel_jax.vision.images import Source, WorkingImage, list_images, read_image, rescale
 
 _BATCH = 16  # images per call of the model, which is compiled once
 
@@ -41,20 +41,22 @@ class Detection(TypedDict):
     objects: list[FoundObject]
 
 
-Seen = tuple[Source, WorkingImage, Scenes]
+Seen = tuple[Source, WorkingImage, Scenes]  # with a scene for each scale
 
 
 @dataclass(frozen=True, eq=False)
 class Recognizer:
     """What `cm.learn` returns. Images are a folder, a file, an array, or a list of those.
 
-    The score is the log odds of the object at even prior odds: `slope` * log R + `intercept`.
+    The score is the log odds of the object at even prior odds: `slope` * log R + `intercept`,
+    where R is the mean over copies of the image resized by each of `scales`.
     """
 
     method: str
     detector: TemplateDetector
     model: Constellation  # its types are the detector's
     max_side: int  # larger images shrink to this
+    scales: tuple[float, ...]
     slope: float
     intercept: float
     history: Float[np.ndarray, "iterations"]  # of EM's objective
@@ -62,7 +64,8 @@ class Recognizer:
     def score(self, images: Any) -> Float[np.ndarray, "I"]:
         """The log odds that each image shows the object."""
         batches = self._batches(list_images(images), None)
-        return np.array([s for batch in batches for s in self._scores([seen[2] for seen in batch])])
+        ratios = (self._log_ratios([seen[2] for seen in batch]) for batch in batches)
+        return np.array([score for each in ratios for score in self._scores(each)])
 
     def detect(self, images: Any, top: int | None = None) -> list[Detection]:
         """One record per image: its objects with a score above 0, or its `top` best however weak.
@@ -81,9 +84,10 @@ class Recognizer:
         require(top is None or top > 0, "top must be at least 1")
         for batch in self._batches(list_images(images), on_error):
             sources, working, scenes = zip(*batch, strict=True)
-            scores = self._scores(scenes)
-            objects = self._objects(working, scenes, scores, top)
-            for source, score, found in zip(sources, scores.tolist(), objects, strict=True):
+            log_ratios = self._log_ratios(scenes)
+            scores = self._scores(log_ratios).tolist()
+            objects = self._objects(working, scenes, log_ratios, top)
+            for source, score, found in zip(sources, scores, objects, strict=True):
                 file = str(source) if isinstance(source, Path) else None
                 yield Detection(
                     file=file, score=score, probability=float(expit(score)), objects=found
@@ -104,7 +108,8 @@ class Recognizer:
                     raise
                 on_error(error)
                 return None
-            return source, image, self.detector(image.pixels)
+            copies = [rescale(image.pixels, scale) for scale in self.scales]
+            return source, image, Scenes.concatenate([self.detector(copy) for copy in copies])
 
         seen = filter(None, track(thread_map(look, sources), "Detecting", len(sources)))
         while batch := list(itertools.islice(seen, _BATCH)):
@@ -112,7 +117,9 @@ class Recognizer:
 
     @functools.cached_property
     def _layout(self) -> Layout:
-        return layout_for_at_most(self.detector.count, self.model.part_types, _BATCH)
+        return layout_for_at_most(
+            self.detector.count, self.model.part_types, _BATCH * len(self.scales)
+        )
 
     @functools.cached_property
     def _visible_model(self) -> Constellation:
@@ -121,39 +128,44 @@ class Recognizer:
         table = softmax(log_table).reshape((2,) * len(self.model.part_types))
         return eqx.tree_at(lambda model: model.presence, self.model, JointPresence(table))
 
-    def _scores(self, scenes: Any) -> Float[np.ndarray, "I"]:
+    def _log_ratios(self, scenes: Any) -> Float[np.ndarray, "I scales"]:
         filled = Scenes.concatenate([*scenes, *scenes[:1] * (_BATCH - len(scenes))])
-        log_ratio = self.model.log_ratio(self.model.plan(filled, self._layout))
-        return self.slope * np.asarray(log_ratio, float)[: len(scenes)] + self.intercept
+        log_ratio = self.model.log_ratio(self.model.plan(filled, layout=self._layout))
+        return np.array(log_ratio, float).reshape(_BATCH, -1)[: len(scenes)]
+
+    def _scores(self, log_ratios: np.ndarray) -> np.ndarray:
+        return self.slope * (logsumexp(log_ratios, -1) - np.log(len(self.scales))) + self.intercept
 
     def _objects(
-        self, images: tuple[WorkingImage, ...], scenes: Any, scores: np.ndarray, top: int | None
+        self, images: tuple[WorkingImage, ...], scenes: Any, log_ratios: np.ndarray, top: int | None
     ) -> list[list[FoundObject]]:
-        """Take each scene's best hypothesis, remove the points in its box, and look again."""
+        """Take the best hypothesis at the best scale, remove the points in its box, and repeat."""
         objects: list[list[FoundObject]] = [[] for _ in scenes]
-        scenes, scores, active = list(scenes), scores.copy(), list(range(len(scenes)))
+        scenes, log_ratios, active = list(scenes), log_ratios.copy(), list(range(len(scenes)))
         margin = np.array([[len(template) / 2] for template in self.detector.templates])
 
         def has_more(i: int) -> bool:
-            wanted = scores[i] > 0 if top is None else len(objects[i]) < top
+            wanted = self._scores(log_ratios[i]) > 0 if top is None else len(objects[i]) < top
             return wanted and len(scenes[i].points) > 0
 
         while active := list(filter(has_more, active)):
-            joined = Scenes.concatenate([scenes[i] for i in active])
-            located = self._visible_model.locate(joined, self._layout)
-            for i, best, positions in zip(active, *located, strict=True):
+            levels = [np.where(scenes[i].sizes, log_ratios[i], -np.inf).argmax() for i in active]
+            chosen = [scenes[i][[level]] for i, level in zip(active, levels, strict=True)]
+            located = self._visible_model.locate(Scenes.concatenate(chosen), layout=self._layout)
+            for i, scene, best, positions in zip(active, chosen, *located, strict=True):
+                image, extent = images[i], scene.extent[0]
                 corners = np.array([(positions - margin).min(0), (positions + margin).max(0)])
-                box = (images[i].to_original(corners) + 0.5).clip(0, images[i].original_shape)
-                points = images[i].to_original(positions).round(2).tolist()
+                corners = image.to_original(corners, extent)
+                points = image.to_original(positions, extent).round(2).tolist()
                 objects[i].append(
                     FoundObject(
-                        score=float(scores[i]),
-                        box=box.ravel().round(2).tolist(),
+                        score=float(self._scores(log_ratios[i])),
+                        box=(corners + 0.5).clip(0, image.original_shape).ravel().round(2).tolist(),
                         component=0,
                         parts=[p if j >= 0 else None for p, j in zip(points, best, strict=True)],
                     )
                 )
-                outside = (scenes[i].points < corners[0]) | (scenes[i].points > corners[1])
-                scenes[i] = scenes[i].where(outside.any(1))
-            scores[active] = self._scores([scenes[i] for i in active])
+                every = image.to_original(scenes[i].points, scenes[i].extent[scenes[i].scene_index])
+                scenes[i] = scenes[i].where(((every < corners[0]) | (every > corners[1])).any(1))
+            log_ratios[active] = self._log_ratios([scenes[i] for i in active])
         return objects

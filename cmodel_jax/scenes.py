@@ -37,6 +37,7 @@ class Scenes:
     extent: np.ndarray  # (I, D)
     origin: np.ndarray  # (I, D)
     type_names: tuple[str, ...] | None = None
+    mesh: jax.sharding.Mesh | None = None  # set by `shard`
     plans: dict[Any, Any] = field(default_factory=dict, init=False)  # kept by models, for reuse
 
     def __post_init__(self) -> None:
@@ -131,7 +132,7 @@ class Scenes:
             raise InputError("the scenes differ in dimensions, attributes or the naming of types")
         fields = ("points", "types", "attributes", "sizes", "extent", "origin")
         arrays: dict[str, Any] = {f: np.concatenate([getattr(s, f) for s in sets]) for f in fields}
-        joined = cls(**arrays)
+        joined = cls(**arrays, mesh=sets[0].mesh)
         names = sorted({name for s in sets for name in s.type_names or ()})
         types = [np.searchsorted(names, s.type_names)[s.types] for s in sets if s.type_names]
         return (
@@ -168,6 +169,16 @@ class Scenes:
         """How many points each scene has of each of the first `n_types` types."""
         cell = (self.scene_index * n_types + self.types)[self.types < n_types]
         return np.bincount(cell, minlength=len(self) * n_types).reshape(len(self), n_types)
+
+    def shard(self, devices: Sequence[Any] | None = None) -> "Scenes":
+        """The same scenes, with the work on them spread over `devices`: by default, all.
+
+        Under `jax.distributed`, every process holds the same scenes and makes the same calls.
+        """
+        devices = jax.devices() if devices is None else devices
+        if not np.size(devices):
+            raise InputError("there are no devices to shard over")
+        return replace(self, mesh=jax.sharding.Mesh(np.ravel(devices), ("scenes",)))
 
     def measured_in(self, unit: float, zero: ArrayLike) -> "Scenes":
         """The same scenes, with lengths in `unit` and positions from `zero`."""
@@ -216,6 +227,7 @@ class Scenes:
             self.extent[index],
             self.origin[index],
             self.type_names,
+            self.mesh,
         )
 
     def __repr__(self) -> str:

@@ -23,6 +23,7 @@ VERSION = 1
 _MODULES = {
     "Constellation": "model.constellation",
     "GaussianShape": "model.shape",
+    "StarShape": "model.star",
     "IndependentPresence": "model.presence",
     "JointPresence": "model.presence",
     "PoissonClutter": "model.clutter",

@@ -2,6 +2,7 @@
 
 from types import ModuleType
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -9,14 +10,24 @@ from jaxtyping import Array, Float, Int
 
 from cmodel_jax.inference import density_tiles, gaussian_tiles
 from cmodel_jax.inference.plan import MISSING, Plan
-from cmodel_jax.inference.potentials import Gaussian, Potentials
+from cmodel_jax.inference.potentials import Evidence, Gaussian, Potentials, presence_patterns
+
+
+class Exact(eqx.Module):
+    """Visit every hypothesis."""
+
+    def evidence(self, potentials: Potentials, plan: Plan) -> Evidence:
+        return Evidence.exactly(log_evidence(potentials, plan))
+
+    def best(self, potentials: Potentials, plan: Plan) -> Int[Array, "I F"]:
+        return best_hypothesis(potentials, plan)
 
 
 def log_evidence(potentials: Potentials, plan: Plan) -> Float[Array, "I"]:
     """The log of the sum of each scene's weights.
 
     Its gradient holds the posterior: with respect to `unary` the marginals, and with respect to
-    `patterns` each pattern's probability. Points and centres are constants to it.
+    `presence` each part's probability. Points and centres are constants to it.
     """
     values = _kernel(potentials).log_sums(potentials, plan)
     scene, value, peak = _by_scene(values, potentials, plan)
@@ -40,15 +51,6 @@ def best_hypothesis(potentials: Potentials, plan: Plan) -> Int[Array, "I F"]:
     return best.at[jnp.arange(len(peak))[:, None], part].set(plan.point[candidate], mode="drop")
 
 
-def log_weight(potentials: Potentials, hypotheses: Int[Array, "I F"]) -> Float[Array, "I"]:
-    """The log weight of one given hypothesis per scene."""
-    present, parts = hypotheses >= 0, jnp.arange(hypotheses.shape[1])
-    geometry = jax.vmap(potentials.geometry.log_density)(potentials.positions(hypotheses), present)
-    pattern = (present << parts[::-1]).sum(1)
-    unary = jnp.where(present, potentials.unary[parts, hypotheses], 0).sum(1)
-    return geometry + unary + potentials.patterns[jnp.arange(len(pattern)), pattern]
-
-
 def _kernel(potentials: Potentials) -> ModuleType:
     return gaussian_tiles if isinstance(potentials.geometry, Gaussian) else density_tiles
 
@@ -57,6 +59,9 @@ def _by_scene(values: list[Array], potentials: Potentials, plan: Plan) -> tuple[
     """Each tile's scene and its value with the pattern's term, and each scene's largest."""
     scene = jnp.concatenate([tiles.scene.ravel() for tiles in plan.tiles])
     pattern = jnp.concatenate([tiles.pattern.ravel() for tiles in plan.tiles])
-    value = jnp.concatenate([v.ravel() for v in values]) + potentials.patterns[scene, pattern]
-    peak = jax.ops.segment_max(lax.stop_gradient(value), scene, len(potentials.patterns))
+    terms = potentials.pattern_term(presence_patterns(len(potentials.unary)))
+    if potentials.patterns is not None:
+        terms += potentials.patterns
+    value = jnp.concatenate([v.ravel() for v in values]) + terms[scene, pattern]
+    peak = jax.ops.segment_max(lax.stop_gradient(value), scene, len(terms))
     return scene, value, peak

@@ -69,7 +69,7 @@ def round_up(size: int, least: int = 1, bits: int = 3) -> int:
     return max(least, -(-int(size) // unit) * unit)
 
 
-def check_size(counts: Int[np.ndarray, "I F"]) -> None:
+def check_size(counts: Int[np.ndarray, "I F"], batched: bool = False) -> None:
     """Refuse a job that exact enumeration could not finish."""
     scenes, parts = counts.shape
     if parts > MAX_PARTS:
@@ -77,9 +77,9 @@ def check_size(counts: Int[np.ndarray, "I F"]) -> None:
     if (hypotheses := (counts + 1.0).prod(1).sum()) > MAX_HYPOTHESES:
         raise InputError(
             f"{hypotheses:.1e} hypotheses are more than the limit of {MAX_HYPOTHESES:.0e} a call:"
-            " use fewer parts, points or scenes"
+            " use fewer parts, points or scenes, or a Gaussian shape and method='auto'"
         )
-    if scenes << parts > MAX_CELLS:
+    if scenes << parts > MAX_CELLS and not batched:
         raise InputError(
             f"{scenes:,} scenes are more than the limit of {MAX_CELLS >> parts:,} a call"
             f" at {parts} parts: pass them in batches"

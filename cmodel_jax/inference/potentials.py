@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
@@ -64,15 +66,46 @@ class Density(eqx.Module):
 
 
 class Potentials(eqx.Module):
-    """A hypothesis's log weight: its pattern's term, its points' terms and their geometry's."""
+    """A hypothesis's log weight: the sum of its points', its parts' and its geometry's terms."""
 
     points: Float[Array, "N D"]  # from the scene's centre
     centres: Float[Array, "I D"]
     unary: Float[Array, "F N"]
-    patterns: Float[Array, "I 2**F"]
+    presence: Float[Array, "F 2"]  # for being missing, and for being present
+    placement: Float[Array, "I"]  # for having any part at all
+    patterns: Float[Array, "I 2**F"] | None  # only where the parts' presence is not independent
     geometry: Gaussian | Density
+
+    def pattern_term(self, present: Any) -> Float[Array, "I P"]:
+        """What patterns of shape (P, F) or (I, P, F) add, apart from `patterns`."""
+        parts = jnp.where(present, self.presence[:, 1], self.presence[:, 0]).sum(-1)
+        return parts + self.placement[:, None] * present.any(-1)
 
     def positions(self, hypotheses: Int[Array, "I F"]) -> Float[Array, "I F D"]:
         """The points of one hypothesis per scene, as the geometry takes them."""
         points = self.points[hypotheses]
         return points if self.geometry.relative else points + self.centres[:, None]
+
+    def log_weight(self, hypotheses: Int[Array, "I F"]) -> Float[Array, "I"]:
+        """The log weight of one given hypothesis per scene."""
+        present, parts = hypotheses >= 0, jnp.arange(hypotheses.shape[1])
+        total = jax.vmap(self.geometry.log_density)(self.positions(hypotheses), present)
+        total += jnp.where(present, self.unary[parts, hypotheses], 0).sum(1)
+        if self.patterns is not None:
+            total += self.patterns[jnp.arange(len(total)), (present << parts[::-1]).sum(1)]
+        return total + self.pattern_term(present[:, None])[:, 0]
+
+
+class Evidence(NamedTuple):
+    """Each scene's log R, and how far it can be trusted."""
+
+    log_ratio: Float[Array, "I"]
+    lower: Float[Array, "I"]  # the truth is never outside these, rounding aside
+    upper: Float[Array, "I"]
+    certified: Bool[Array, "I"]  # whether they are within the tolerance of each other
+    standard_error: Float[Array, "I"]  # of `log_ratio` where it is an estimate, and otherwise 0
+
+    @classmethod
+    def exactly(cls, log_ratio: Array) -> "Evidence":
+        zeros = jnp.zeros_like(log_ratio)
+        return cls(log_ratio, log_ratio, log_ratio, zeros == 0, zeros)

@@ -10,26 +10,38 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.scheduling_groups import xla_metadata_call
 
+_UNROLL = 16
+_WIDE = {"xla_cpu_prefer_vector_width": 512}
+_ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+
 # A GPU would otherwise multiply matrices in TF32.
 einsum = functools.partial(jnp.einsum, precision="highest")
 
 
 def wide_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """`jax.jit` with 512-bit vectors where the CPU has them. XLA's default is 256."""
+    """`jax.jit` with 512-bit vectors where the CPU has them. XLA's default is 256.
+
+    Its attribute `on_one_thread` is for callers that keep the cores busy themselves.
+    """
     nested = jax.jit(function, **options)
-    outermost = jax.jit(function, compiler_options={"xla_cpu_prefer_vector_width": 512}, **options)
+    outermost = jax.jit(function, compiler_options=_WIDE, **options)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         # Only the outermost jit may have compiler options.
-        traced = any(map(is_traced, (jnp.zeros(()), *jax.tree.leaves((args, kwargs)))))
-        return (nested if traced else outermost)(*args, **kwargs)
+        return (nested if is_tracing(args, kwargs) else outermost)(*args, **kwargs)
 
+    call.on_one_thread = jax.jit(function, compiler_options=_WIDE | _ONE_THREAD, **options)  # type: ignore[attr-defined]
     return call
 
 
 def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
+
+
+def is_tracing(*trees: Any) -> bool:
+    """Whether a function of these pytrees would give traced results."""
+    return any(map(is_traced, (jnp.zeros(()), *jax.tree.leaves(trees))))
 
 
 def stage(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -96,3 +108,36 @@ def exp2(x: Array) -> Array:
 
 
 exp2.defjvps(lambda tangent, value, _: tangent * value * float(np.log(2)))
+
+
+def exp(x: Array) -> Array:
+    """e^x for x up to 0.69, by `exp2`."""
+    return exp2(x * float(1 / np.log(2)))
+
+
+def fold(operation: Callable[[Array, Array], Array], x: Array) -> Array:
+    """Reduce the first axis by unrolled steps, which vectorise where XLA's reductions do not."""
+    while len(x) > _UNROLL:
+        size = max(k for k in range(1, _UNROLL + 1) if len(x) % k == 0)
+        if size == 1:
+            return operation(x[0], fold(operation, x[1:]))
+        x = stage(functools.partial(functools.reduce, operation))(x.reshape(size, -1, *x.shape[1:]))
+    return functools.reduce(operation, x)
+
+
+@jax.custom_jvp
+def log_sum_exp(x: Array) -> Array:
+    """Over the first axis, of finite values."""
+    if x.ndim == 1:
+        return jnp.log(jnp.exp(x - x.max()).sum()) + x.max()
+    peak = stage(lambda x: fold(jnp.maximum, x))(x)
+    return (
+        jnp.log(jnp.maximum(fold(jnp.add, stage(lambda x, peak: exp(x - peak))(x, peak)), 0.5))
+        + peak
+    )
+
+
+@log_sum_exp.defjvp
+def _log_sum_exp_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    total = log_sum_exp(primals[0])
+    return total, (exp(primals[0] - total) * tangents[0]).sum(0)

@@ -1,39 +1,80 @@
 """Expectation maximisation (sections 7.4 and 7.5 of the thesis), as pure steps."""
 
+import operator
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from cmodel_jax.inference.exact import log_evidence, log_weight
-from cmodel_jax.inference.potentials import Gaussian, Potentials
-from cmodel_jax.inference.xla import einsum, wide_jit
+from cmodel_jax.inference.exact import Exact
+from cmodel_jax.inference.potentials import Evidence, Gaussian, Potentials
+from cmodel_jax.inference.xla import einsum, is_traced, wide_jit
 from cmodel_jax.learning.gradient import ascend
+from cmodel_jax.model.choice import Method
 from cmodel_jax.model.component import Statistics
 from cmodel_jax.model.constellation import Constellation
-from cmodel_jax.model.data import Data, PlannedScenes
-from cmodel_jax.scenes import Scenes
+from cmodel_jax.model.data import Data, Scale
+from cmodel_jax.model.planning import AnyScenes, PlannedScenes, plan_each
+from cmodel_jax.model.queries import may_estimate, warn_of_estimates
 
 CHUNK = 32  # the most iterations in one call of `iterate`
 
-Hypotheses = Int[Array, "I F"] | None  # the true ones, where they are known
+_PATIENCE = 3  # an estimated objective is noisy, so it must stall this many times in a row
 
 
-def e_step(model: Constellation, scenes: Scenes | PlannedScenes) -> Statistics:
+class Known(eqx.Module):
+    """Stands in for a sum over hypotheses, where the true ones are known."""
+
+    hypotheses: Int[Array, "I F"]
+
+    def evidence(self, potentials: Potentials, plan: Any) -> Evidence:
+        return Evidence.exactly(potentials.log_weight(self.hypotheses))
+
+
+def e_step(model: Constellation, scenes: AnyScenes, method: Method = "auto") -> Statistics:
     """The expected sufficient statistics of the scenes, each of which holds the object."""
-    data = model.plan(scenes).data
-    return replace(_statistics(model, data, None), data=data)
+    total, doubtful = sum_statistics(model, (pair[1] for pair in plan_each(model, scenes, method)))
+    if doubtful:
+        warn_of_estimates(total.estimated)
+    return total
 
 
 @jax.jit
 def m_step(model: Constellation, statistics: Statistics) -> Constellation:
     """Update every component that has an M-step. The objective does not fall."""
-    updated = tuple(c.m_step(statistics) if c.has_m_step else c for c in model.components)
+    updated = tuple(
+        component.m_step(replace(statistics, totals=own)) if component.has_m_step else component
+        for component, own in zip(model.components, statistics.totals, strict=True)
+    )
     return eqx.tree_at(lambda m: m.components, model, updated)
+
+
+def sum_statistics(model: Constellation, plans: Iterable[PlannedScenes]) -> tuple[Statistics, bool]:
+    """Over all batches and devices, and whether any may be an estimate. The scale is the first's."""
+    sums: Any = None
+    log_probs, scales, doubtful = [], [], False
+    for planned in plans:
+        shares = planned.map(_statistics, model)
+        log_probs.append(planned.join([share.log_prob for share in shares]))
+        scales.append(shares[0].scale)
+        doubtful |= may_estimate(planned)
+        for share in shares:
+            own = jax.tree.map(_widen, replace(share, log_prob=None, scale=None))
+            sums = own if sums is None else jax.tree.map(operator.add, sums, own)
+    xp: Any = jnp if is_traced(log_probs[0]) else np
+    sums = jax.tree.map(lambda leaf: xp.asarray(leaf, log_probs[0].dtype), sums)
+    return replace(sums, log_prob=xp.concatenate(log_probs), scale=scales[0]), doubtful
+
+
+def _widen(leaf: Any) -> Any:
+    """Sums over many batches are kept in float64."""
+    return leaf if is_traced(leaf) else np.asarray(leaf, float)
 
 
 class State(NamedTuple):
@@ -43,43 +84,52 @@ class State(NamedTuple):
     proposal: Constellation
     log_prob: Float[Array, "I"]
     log_prior: Float[Array, ""]
+    stalls: Int[Array, ""]  # steps in a row that gained too little
+    estimated: Bool[Array, ""]
     converged: Bool[Array, ""]
 
 
-def start(model: Constellation, data: Data) -> State:
-    zero = jnp.zeros((), data.log_area.dtype)
-    return State(model, model, jnp.zeros_like(data.log_area), zero - jnp.inf, jnp.zeros((), bool))
+def start(model: Constellation, scenes: int) -> State:
+    zero, no = jnp.zeros((), float), jnp.zeros((), bool)
+    return State(model, model, jnp.zeros(scenes), zero - jnp.inf, jnp.int32(0), no, no)
 
 
-def step(state: State, data: Data, tol: ArrayLike, hypotheses: Hypotheses = None) -> State:
-    """Score the proposal and make the next. Converged means a gain under `tol` per scene."""
-    model = state.proposal
-    statistics = replace(_statistics(model, data, hypotheses), data=data)
-    log_prior = _log_prior(model, data)
-    gain = (statistics.log_prob - state.log_prob).sum() + (log_prior - state.log_prior)
+@jax.jit
+def step(state: State, statistics: Statistics, tol: ArrayLike) -> State:
+    """Score the proposal by its statistics, and make the next by the M-steps.
 
-    def objective(candidate: Constellation) -> Array:
-        log_ratio = _log_ratio(candidate.potentials(data), data, hypotheses)
-        log_prob = (log_ratio + candidate.clutter_log_prob(data)) * data.scene_weight
-        return log_prob.sum() + _log_prior(candidate, data)
-
-    proposal = ascend(objective, m_step(model, statistics))
-    converged = ~(gain >= tol * data.scene_weight.sum())
-    new = State(model, proposal, statistics.log_prob, log_prior, converged)
+    Converged means a gain under `tol` per scene.
+    """
+    model, estimated = state.proposal, statistics.estimated > 0
+    prior = log_prior(model, statistics.scale)
+    gain = (statistics.log_prob - state.log_prob).sum() + (prior - state.log_prior)
+    stalls = jnp.where(gain >= tol * statistics.scenes, 0, state.stalls + 1)
     # At the optimum, rounding can make a step slightly worse. It is not taken.
-    return jax.tree.map(
-        lambda a, b: jnp.where(gain > 0, a, b), new, state._replace(converged=converged)
+    best, log_prob, prior = jax.tree.map(
+        lambda new, old: jnp.where(gain > 0, new, old),
+        (model, statistics.log_prob, prior),
+        (state.model, state.log_prob, state.log_prior),
     )
+    converged = stalls >= jnp.where(estimated, _PATIENCE, 1)
+    return State(best, m_step(model, statistics), log_prob, prior, stalls, estimated, converged)
 
 
 def iterate(
-    state: State, data: Data, iterations: ArrayLike, tol: ArrayLike, hypotheses: Hypotheses = None
+    state: State,
+    data: Data,
+    iterations: ArrayLike,
+    tol: ArrayLike,
+    method: Exact | Known = Exact(),  # noqa: B008
 ) -> tuple[State, Float[Array, "CHUNK"]]:
     """Step until converged, `iterations` times at most. The objectives end in NaN padding."""
 
+    def objective(model: Constellation) -> Array:
+        return log_likelihood(model, method, data) + log_prior(model, data.scale)
+
     def body(carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
         state, history, i = carry
-        state = step(state, data, tol, hypotheses)
+        state = step(state, _statistics(state.proposal, method, data), tol)
+        state = state._replace(proposal=ascend(objective, state.proposal))
         return state, history.at[i].set(state.log_prob.sum() + state.log_prior), i + 1
 
     history = jnp.full(CHUNK, jnp.nan, state.log_prior.dtype)
@@ -91,21 +141,25 @@ def iterate(
     return state, history
 
 
-def _log_prior(model: Constellation, data: Data) -> Array:
-    return jnp.asarray(sum(c.log_prior(data) for c in model.components), data.log_area.dtype)
+def log_prior(model: Constellation, scale: Scale) -> Array:
+    return jnp.asarray(sum(c.log_prior(scale) for c in model.components), float)
 
 
-def _log_ratio(potentials: Potentials, data: Data, hypotheses: Hypotheses) -> Array:
-    if hypotheses is None:
-        return log_evidence(potentials, data.plan)
-    return log_weight(potentials, hypotheses)
+def log_likelihood(model: Constellation, method: Any, data: Data) -> Array:
+    log_ratio = method.evidence(model.potentials(data), data.plan).log_ratio
+    return ((log_ratio + model.clutter_log_prob(data)) * data.scene_weight).sum()
 
 
 @wide_jit
-def _statistics(model: Constellation, data: Data, hypotheses: Hypotheses) -> Statistics:
-    """The statistics, less their `data`, read off the gradient of log R."""
+def _statistics(model: Constellation, method: Any, data: Data) -> Statistics:
+    """One batch's statistics, read off the gradient of log R."""
+
+    def log_ratio(potentials: Potentials) -> tuple[Array, Evidence]:
+        found = method.evidence(potentials, data.plan)
+        return found.log_ratio, found
+
     potentials = model.potentials(data)
-    log_ratio, pull_back = jax.vjp(lambda p: _log_ratio(p, data, hypotheses), potentials)
+    _, pull_back, found = jax.vjp(log_ratio, potentials, has_aux=True)
     (gradient,) = pull_back(data.scene_weight)
     residual = scatter = None
     if isinstance(potentials.geometry, Gaussian):
@@ -115,11 +169,14 @@ def _statistics(model: Constellation, data: Data, hypotheses: Hypotheses) -> Sta
         excess = einsum("ab,bc,cd->ad", cov, gradient.geometry.cov, cov)
         scatter = data.scene_weight.sum() * cov + excess + excess.T
     return Statistics(
-        log_prob=(log_ratio + model.clutter_log_prob(data)) * data.scene_weight,
-        patterns=gradient.patterns.sum(0),
-        marginals=gradient.unary if any(c.needs_marginals for c in model.components) else None,
+        scenes=data.scene_weight.sum(),
+        seen=gradient.presence[:, 1],
+        patterns=None if gradient.patterns is None else gradient.patterns.sum(0),
         residual=residual,
         scatter=scatter,
-        data=None,  # type: ignore[arg-type]  # returning it would copy it
+        totals=tuple(component.totals(data, gradient.unary) for component in model.components),
+        estimated=(~found.certified * data.scene_weight).sum(),
+        log_prob=(found.log_ratio + model.clutter_log_prob(data)) * data.scene_weight,
+        scale=data.scale,
         part_types=model.part_types,
     )

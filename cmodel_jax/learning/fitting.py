@@ -1,30 +1,42 @@
 """Fit a model to unlabelled scenes: EM from several starts."""
 
 import math
+import os
 import warnings
-from functools import partial
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Float, PRNGKeyArray
 
 from cmodel_jax.errors import ConvergenceWarning
-from cmodel_jax.inference.xla import wide_jit
-from cmodel_jax.learning import em
-from cmodel_jax.learning.starts import Family, draw_shapes, spread
-from cmodel_jax.model.component import as_floats, require
+from cmodel_jax.learning.alignment import aligned_shapes
+from cmodel_jax.learning.checkpoint import Checkpoint
+from cmodel_jax.learning.runs import Run, Runner, is_exact
+from cmodel_jax.learning.starts import Covariance, Family, draw_shapes, spread
+from cmodel_jax.model.choice import Method
+from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import Constellation, number_parts
-from cmodel_jax.model.data import Data, lay_out, pack
-from cmodel_jax.model.shape import GaussianShape, Invariance
-from cmodel_jax.parallel import thread_map
-from cmodel_jax.progress import bar
+from cmodel_jax.model.data import data_without_plan
+from cmodel_jax.model.planning import each_batch
+from cmodel_jax.model.shape import Invariance
 from cmodel_jax.scenes import Scenes
 
-_GROUP = 2  # restarts under one vmap; groups run on threads
-_FINALISTS = 6
-_TRIAL_ITERATIONS = 24
+# Restarts see no more of the data than this.
+_SAMPLE_SCENES, _SAMPLE_POINTS = 2000, 1_000_000
+
+
+class Schedule(NamedTuple):
+    """After `trial` iterations of each start, the best `finalists` run until they converge."""
+
+    starts: int
+    trial: int
+    finalists: int
+
+
+_FEW_PARTS, _MANY_PARTS = Schedule(32, 24, 6), Schedule(4, 6, 1)
 
 
 class FitResult(NamedTuple):
@@ -33,27 +45,23 @@ class FitResult(NamedTuple):
     model: Constellation
     history: Float[np.ndarray, "iterations"]
     converged: bool
-
-
-class _Runs(NamedTuple):
-    """Runs of EM, stacked on the host."""
-
-    states: em.State
-    histories: list[list[float]]
+    estimated: bool  # whether the E-steps, and so `history`, were not certified to 0.01 a scene
 
 
 def fit(
-    scenes: Scenes,
+    scenes: Scenes | Iterable[Scenes],
     part_types: Any = None,
     *,
     key: PRNGKeyArray | None = None,
     invariance: Invariance = "translation",
     presence: Literal["independent", "joint"] = "independent",
-    covariance: Literal["full", "diagonal"] = "full",
+    covariance: Covariance = "full",
+    method: Method = "auto",
     init: Constellation | None = None,
-    n_init: int = 32,
+    n_init: int | None = None,
     max_iter: int = 1000,
     tol: float = 1e-4,
+    checkpoint: str | os.PathLike | None = None,
 ) -> FitResult:
     """Learn a model from scenes that each hold the object somewhere.
 
@@ -61,48 +69,108 @@ def fit(
 
     Parameters
     ----------
+    scenes : `Scenes`, or batches of them that can be iterated over again and again
     part_types : (F,) the type of each part, as numbers or names
     key : for drawing the starts; seed 0 if not given
+    covariance : "full", "diagonal", or "star" with part 0 as the landmark
+    method : as in `log_ratio`, but where "auto" would search, each E-step takes one small sample
     init : a model to start from instead, whose part types and components are kept
-    n_init : the number of starts; after a short trial, the best six run until they converge
+    n_init : the number of starts: by default 32 if the sum is exact, and otherwise 4
     max_iter : a `ConvergenceWarning` is raised if the best run has not converged by then
     tol : a run has converged when an iteration gains less than this per scene
+    checkpoint : a file that keeps the progress; the same call resumes from it
     """
-    require(n_init > 0 and max_iter > 0, "n_init and max_iter must be positive")
-    if init is not None:
-        require(len(scenes), "there are no scenes to fit")
-        if part_types is not None:
-            same = number_parts(part_types, init.type_names)[0] == init.part_types
-            require(same, "part_types differ from those of init")
-        return run_from(init, init.plan(scenes).data, max_iter, tol)
-
-    require(part_types is not None, "give part_types, or a model as init")
-    family = Family(*number_parts(part_types, scenes.type_names), invariance, presence, covariance)
-    scaled = to_unit_spread(scenes, family)
-    layout = lay_out([scaled], family.part_types, reuse=n_init * 100)
-    data = jax.device_put(pack(scaled, family.part_types, scenes.n_types, layout))
+    require((n_init is None or n_init > 0) and max_iter > 0, "n_init and max_iter must be positive")
+    require(
+        not isinstance(scenes, Iterator),
+        "an iterator can be read only once, and EM reads its batches at every step: pass a"
+        " sequence, or an object with __iter__",
+    )
     seed = np.asarray(jax.random.bits(jax.random.key(0) if key is None else key, (4,), "uint32"))
-    count = _GROUP * math.ceil(n_init / _GROUP)
-    shapes = draw_shapes(scaled, family, n_init, np.random.default_rng(seed))
-    states = _start_all(family, *(np.resize(a, (count, *a.shape[1:])) for a in shapes), data)
+    rng = np.random.default_rng(seed)
+    sample, is_whole = _sample(scenes, rng)
+    require(len(sample), "there are no scenes to fit")
+    settings = (
+        invariance,
+        presence,
+        covariance,
+        method,
+        n_init,
+        tol,
+        min(max_iter, _FEW_PARTS.trial),
+    )
+    if init is None:
+        require(part_types is not None, "give part_types, or a model as init")
+        family = Family(
+            *number_parts(part_types, sample.type_names), invariance, presence, covariance
+        )
+        saved = Checkpoint(checkpoint, sample, (family, seed, settings))
+        run = _restarts(
+            to_unit_spread(sample, family), family, method, n_init, max_iter, tol, rng, saved
+        )
+        result = from_unit_spread(result_of(run, warn=is_whole), sample, family)
+        if is_whole:
+            return result
+        init = result.model
+    else:
+        same = part_types is None or number_parts(part_types, init.type_names)[0] == init.part_types
+        require(same, "part_types differ from those of init")
+        saved = Checkpoint(checkpoint, sample, (init.part_types, jax.tree.leaves(init), settings))
+    return result_of(Runner.of(init, scenes, method, tol, max_iter, saved).finish([init], max_iter))
 
-    trial = min(_TRIAL_ITERATIONS, max_iter)
-    with bar("EM", 2 * count) as advance:
-        runs = _run(_Runs(jax.device_get(states), [[]] * count), data, trial, tol, advance)
-        runs = _best(runs, min(_FINALISTS, count))
-        share = count / len(runs.histories)
-        runs = _run(runs, data, max_iter - trial, tol, lambda done: advance(done * share))
-    return from_unit_spread(_result(runs), scenes)
+
+def result_of(run: Run, warn: bool = True) -> FitResult:
+    state, history = run
+    require(np.isfinite(history[-1]), "the model gives these scenes no finite likelihood")
+    if warn and not state.converged:
+        message = f"EM had not converged after {len(history)} iterations: raise max_iter or tol"
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+    return FitResult(
+        jax.device_put(state.model), history, bool(state.converged), bool(state.estimated)
+    )
 
 
-def run_from(
-    model: Constellation, data: Data, max_iter: int, tol: float, hypotheses: em.Hypotheses = None
-) -> FitResult:
-    """One run of EM."""
-    model = jax.tree.map(lambda a: as_floats(a) if eqx.is_inexact_array(a) else a, model)
-    states = jax.tree.map(lambda leaf: np.asarray(leaf)[None], em.start(model, data))
-    with bar("EM", None) as advance:
-        return _result(_run(_Runs(states, [[]]), data, max_iter, tol, advance, hypotheses))
+def _sample(scenes: Scenes | Iterable[Scenes], rng: np.random.Generator) -> tuple[Scenes, bool]:
+    """The scenes for restarts, and whether they are all there is. A stream gives its first."""
+    is_whole = True
+    if not isinstance(scenes, Scenes):
+        held: list[Any] = []
+        for batch in each_batch(scenes):
+            require(isinstance(batch, Scenes), "fit takes Scenes, not a plan")
+            count, points = sum(map(len, held)), sum(len(each.points) for each in held)
+            if not (is_whole := count < _SAMPLE_SCENES and points < _SAMPLE_POINTS):
+                break
+            held.append(batch)
+        scenes = Scenes.concatenate(held)
+    size = min(_SAMPLE_SCENES, math.ceil(len(scenes) * _SAMPLE_POINTS / max(len(scenes.points), 1)))
+    if len(scenes) <= size:
+        return scenes, is_whole
+    return scenes[np.sort(rng.choice(len(scenes), size, replace=False))], False
+
+
+def _restarts(
+    scenes: Scenes,
+    family: Family,
+    method: Method,
+    n_init: int | None,
+    max_iter: int,
+    tol: float,
+    rng: np.random.Generator,
+    saved: Checkpoint,
+) -> Run:
+    data = data_without_plan(scenes, family.part_types)
+    size = len(family.part_types) * scenes.dims
+    plain = family.start(np.zeros(size).reshape(-1, scenes.dims), np.eye(size), data)  # type: ignore[arg-type]
+    few = is_exact(plain, scenes, method, 100 * _FEW_PARTS.starts)
+    starts, trial, finalists = _FEW_PARTS if few else _MANY_PARTS
+    shapes = (draw_shapes if few else aligned_shapes)(scenes, family, n_init or starts, rng)
+    models = [
+        eqx.tree_at(lambda m: m.shape, plain, family.shape(*pair))
+        for pair in zip(*shapes, strict=True)
+    ]
+    runner = Runner.of(models[0], scenes, method, tol, 100 * starts, saved)
+    runs = runner.advance(runner.begin(models), min(trial, max_iter), "trial")
+    return runner.advance(runs[:finalists], max_iter, "final")[0]
 
 
 def to_unit_spread(scenes: Scenes, family: Family) -> Scenes:
@@ -114,66 +182,16 @@ def to_unit_spread(scenes: Scenes, family: Family) -> Scenes:
     return scenes.measured_in(spread(scenes), scenes.points.mean(0))
 
 
-def from_unit_spread(result: FitResult, scenes: Scenes) -> FitResult:
+def from_unit_spread(result: FitResult, scenes: Scenes, family: Family) -> FitResult:
     """Express a fit to `to_unit_spread(scenes)` in the scenes' own coordinates."""
     fitted: Any = result.model
-    unit, invariance = spread(scenes), fitted.shape.invariance
+    unit = spread(scenes)
     mean, cov = (np.asarray(a, float) for a in (fitted.shape.mean, fitted.shape.cov))
-    mean = mean * unit + (invariance == "none") * scenes.points.mean(0)
-    shape = GaussianShape(
-        mean, (np.diag(cov) if fitted.shape.diagonal else cov) * unit**2, invariance
+    shape = family.shape(
+        mean * unit + (family.invariance == "none") * scenes.points.mean(0), cov * unit**2
     )
     log_area = fitted.clutter.log_area + scenes.dims * math.log(unit)
     return result._replace(
         model=eqx.tree_at(lambda m: (m.shape, m.clutter.log_area), fitted, (shape, log_area)),
         history=result.history - scenes.points.size * math.log(unit),
     )
-
-
-@partial(jax.jit, static_argnums=0)
-def _start_all(family: Family, means: Array, covs: Array, data: Data) -> em.State:
-    return jax.vmap(lambda mean, cov: em.start(family.start(mean, cov, data), data))(means, covs)
-
-
-_iterate_all = wide_jit(jax.vmap(em.iterate, in_axes=(0, None, None, None, None)))
-
-
-def _run(
-    runs: _Runs,
-    data: Data,
-    iterations: int,
-    tol: float,
-    advance: Any,
-    hypotheses: em.Hypotheses = None,
-) -> _Runs:
-    def run_group(first: int) -> _Runs:
-        states = jax.tree.map(lambda leaf: leaf[first : first + _GROUP], runs.states)
-        histories = runs.histories[first : first + _GROUP]
-        for done in range(0, iterations, em.CHUNK):
-            if states.converged.all():
-                break
-            chunk = min(em.CHUNK, iterations - done)
-            states, values = jax.device_get(_iterate_all(states, data, chunk, tol, hypotheses))
-            histories = [[*h, *v[~np.isnan(v)]] for h, v in zip(histories, values, strict=True)]
-        advance(len(histories))
-        return _Runs(states, histories)
-
-    groups = list(thread_map(run_group, range(0, len(runs.histories), _GROUP)))
-    states = jax.tree.map(lambda *leaves: np.concatenate(leaves), *(g.states for g in groups))
-    return _Runs(states, [history for group in groups for history in group.histories])
-
-
-def _best(runs: _Runs, count: int) -> _Runs:
-    order = np.argsort([-history[-1] for history in runs.histories], kind="stable")[:count]
-    states = jax.tree.map(lambda leaf: leaf[order], runs.states)
-    return _Runs(states, [runs.histories[i] for i in order])
-
-
-def _result(runs: _Runs) -> FitResult:
-    states, (history,) = _best(runs, 1)
-    require(np.isfinite(history[-1]), "the model gives these scenes no finite likelihood")
-    if not states.converged[0]:
-        message = f"EM had not converged after {len(history)} iterations: raise max_iter or tol"
-        warnings.warn(message, ConvergenceWarning, stacklevel=3)
-    model = jax.device_put(jax.tree.map(lambda leaf: leaf[0], states.model))
-    return FitResult(model, np.array(history, float), bool(states.converged[0]))

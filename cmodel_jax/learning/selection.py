@@ -11,7 +11,7 @@ from cmodel_jax.learning.em import CHUNK
 from cmodel_jax.learning.trials import Criterion, Trial, Trials, clutter_of
 from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import Constellation
-from cmodel_jax.model.data import Layout, pack
+from cmodel_jax.model.data import data_without_plan
 from cmodel_jax.progress import bar
 from cmodel_jax.scenes import Scenes
 
@@ -65,21 +65,23 @@ def select_parts(
     trials = Trials(scenes, validation, background, parts, criterion, min_distance, key)
     chosen = search(trials, strategy, shortlist)
 
-    layout = Layout((), len(background), len(background.points))
-    clutter, attributes = clutter_of(
-        chosen.model, pack(background, chosen.types, joined.n_types, layout)
-    )
+    data = data_without_plan(background, chosen.types, joined.n_types)
+    clutter, attributes = clutter_of(chosen.model, data)
     shape, presence = chosen.model.shape, chosen.model.presence
     model = Constellation(chosen.types, shape, presence, clutter, attributes, joined.type_names)
     return Selection(model, chosen.score)
 
 
-def search(trials: Trials, strategy: Strategy, shortlist: int) -> Trial:
-    """The best choice that the strategy finds, with EM run for longer."""
+def search(trials: Trials, strategy: Strategy, shortlist: int, more: int = 0) -> Trial:
+    """The best choice that the strategy finds, with EM run for longer.
+
+    It then gains `more` parts, one at a time, which costs far less than a search over them all.
+    """
     require(strategy in STRATEGIES, f"strategy is {strategy!r}, not one of {list(STRATEGIES)}")
     parts, types = len(trials.family.part_types), np.unique(trials.train.types).tolist()
-    require(parts <= len(types), f"{parts} parts cannot be chosen from {len(types)} types")
-    rounds = 1 if strategy == "best-individual" else 2 * parts + 1
+    total = parts + more
+    require(total <= len(types), f"{total} parts cannot be chosen from {len(types)} types")
+    rounds = (1 if strategy == "best-individual" else 2 * parts + 1) + more
     with bar("Choosing parts", rounds) as advance:
 
         def evaluate(choices: Sequence[tuple[int, ...]], parent: Trial | None) -> list[Trial]:
@@ -88,8 +90,11 @@ def search(trials: Trials, strategy: Strategy, shortlist: int) -> Trial:
             return results
 
         singles = evaluate([(t,) for t in types], None)
-        ranked = sorted(singles, key=lambda trial: -trial.score)[: max(shortlist, parts)]
+        ranked = sorted(singles, key=lambda trial: -trial.score)[: max(shortlist, total)]
         best = STRATEGIES[strategy](evaluate, ranked, parts)
+        trials = trials.with_parts(total) if more else trials
+        for _ in range(more):
+            best = _add_best(evaluate, ranked[: max(shortlist * 2 // 3, total)], best.types, best)
     (best,) = trials([best.types], best, CHUNK)
     return best._replace(model=jax.device_put(best.model))
 

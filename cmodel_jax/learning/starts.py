@@ -1,6 +1,6 @@
 """Starting models for EM, drawn from the data."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -8,15 +8,18 @@ import numpy as np
 from jaxtyping import Array, Float
 from scipy.spatial import KDTree
 
-from cmodel_jax.inference.potentials import presence_patterns
+from cmodel_jax.inference.plan import MAX_PARTS
 from cmodel_jax.model.attributes import GaussianAttributes
 from cmodel_jax.model.clutter import PoissonClutter
 from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import Data
-from cmodel_jax.model.presence import IndependentPresence, JointPresence
-from cmodel_jax.model.shape import GaussianShape, Invariance
+from cmodel_jax.model.presence import IndependentPresence, JointPresence, Presence
+from cmodel_jax.model.shape import GaussianShape, Invariance, NormalShape
+from cmodel_jax.model.star import StarShape
 from cmodel_jax.scenes import Scenes, ranks
+
+Covariance = Literal["full", "diagonal", "star"]
 
 _PRESENCE = 0.8
 _MAX_OFFSETS = 200_000  # per part, in the search for offsets that recur
@@ -30,27 +33,38 @@ class Family(NamedTuple):
     type_names: tuple[str, ...] | None = None
     invariance: Invariance = "translation"
     presence: Literal["independent", "joint"] = "independent"
-    covariance: Literal["full", "diagonal"] = "full"
+    covariance: Covariance = "full"
 
     def start(self, mean: Float[Array, "F D"], cov: Array, data: Data) -> Constellation:
         """A model with this shape, whose other components say no more than the data's totals."""
         require(self.presence in ("independent", "joint"), "presence is 'independent' or 'joint'")
-        require(self.covariance in ("full", "diagonal"), "covariance is 'full' or 'diagonal'")
         types, clutter = np.array(self.part_types), PoissonClutter.of_all_points(data)
-        probs = jnp.full(len(types), _PRESENCE)
-        table = jnp.where(presence_patterns(len(types)), probs, 1 - probs).prod(1)
         counts = jnp.maximum(clutter.counts.at[types].add(-_PRESENCE), clutter.counts / 4)
+        presence: Presence = IndependentPresence(jnp.full(len(types), _PRESENCE))
+        if self.presence == "joint":
+            require(
+                len(types) <= MAX_PARTS, f"a joint presence table takes up to {MAX_PARTS} parts"
+            )
+            presence = JointPresence(jnp.exp(presence.log_table()).reshape((2,) * len(types)))
         return Constellation(
             self.part_types,
-            GaussianShape(
-                mean, cov if self.covariance == "full" else jnp.diag(cov), self.invariance
-            ),
-            JointPresence(table.reshape((2,) * len(types)))
-            if self.presence == "joint"
-            else IndependentPresence(probs),
+            self.shape(mean, cov),
+            presence,
             eqx.tree_at(lambda c: c.counts, clutter, counts),
             GaussianAttributes.of_types(data, types) if data.attributes.shape[1] else None,
             self.type_names,
+        )
+
+    def shape(self, mean: Any, cov: Any) -> NormalShape:
+        """This family's kind of shape, from a full covariance. A star's landmark is part 0."""
+        kinds = get_args(Covariance)
+        require(self.covariance in kinds, f"covariance is {self.covariance!r}, not one of {kinds}")
+        if self.covariance == "star":
+            require(self.invariance == "translation", "a star is translation invariant")
+            variance = cov.diagonal().reshape(mean.shape)
+            return StarShape(mean, variance + variance[0])
+        return GaussianShape(
+            mean, cov if self.covariance == "full" else cov.diagonal(), self.invariance
         )
 
 
@@ -117,18 +131,23 @@ def likely_offset(scenes: Scenes, anchor_type: int, part_type: int) -> tuple[np.
     return offsets[radius.argmin()], radius.min()
 
 
+def pairs_of(first: np.ndarray, second: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """Indices of the first `most` pairs of equal values in two sorted arrays."""
+    start, stop = (np.searchsorted(first, second, side) for side in ("left", "right"))
+    counts = (stop - start)[np.cumsum(stop - start) <= most]
+    return np.repeat(start[: len(counts)], counts) + ranks(counts), np.repeat(
+        np.arange(len(counts)), counts
+    )
+
+
 def _offsets(scenes: Scenes, anchor_type: int | None, part_type: int) -> KDTree:
     """Where points of a type lie from the anchors in their scene, or from the origin."""
     scene, points = scenes.scene_index, np.flatnonzero(scenes.types == part_type)
     if anchor_type is None:
         return KDTree(scenes.points[points[:_MAX_OFFSETS]])
     anchors = np.flatnonzero(scenes.types == anchor_type)
-    first, stop = (
-        np.searchsorted(scene[anchors], scene[points], side) for side in ("left", "right")
-    )
-    pairs = (stop - first)[np.cumsum(stop - first) <= _MAX_OFFSETS]
-    points = np.repeat(points[: len(pairs)], pairs)
-    anchors = anchors[np.repeat(first[: len(pairs)], pairs) + ranks(pairs)]
+    anchor, point = pairs_of(scene[anchors], scene[points], _MAX_OFFSETS)
+    anchors, points = anchors[anchor], points[point]
     return KDTree((scenes.points[points] - scenes.points[anchors])[points != anchors])
 
 

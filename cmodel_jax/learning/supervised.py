@@ -5,12 +5,13 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from cmodel_jax.inference.plan import check_size
-from cmodel_jax.learning.fitting import FitResult, from_unit_spread, run_from, to_unit_spread
-from cmodel_jax.learning.starts import Family
+from cmodel_jax.learning.em import Known
+from cmodel_jax.learning.fitting import FitResult, from_unit_spread, result_of, to_unit_spread
+from cmodel_jax.learning.runs import Runner
+from cmodel_jax.learning.starts import Covariance, Family
 from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import number_parts
-from cmodel_jax.model.data import Layout, pack
+from cmodel_jax.model.data import data_without_plan
 from cmodel_jax.model.shape import Invariance
 from cmodel_jax.scenes import Scenes
 
@@ -22,7 +23,7 @@ def fit_supervised(
     *,
     invariance: Invariance = "translation",
     presence: Literal["independent", "joint"] = "independent",
-    covariance: Literal["full", "diagonal"] = "full",
+    covariance: Covariance = "full",
     max_iter: int = 1000,
     tol: float = 1e-6,
 ) -> FitResult:
@@ -34,12 +35,11 @@ def fit_supervised(
     family = Family(*number_parts(part_types, scenes.type_names), invariance, presence, covariance)
     scaled = to_unit_spread(scenes, family)
     rows = _rows(scenes, np.asarray(hypotheses), family.part_types)
-    check_size(np.zeros_like(rows))
-    layout = Layout((), len(scenes), len(scenes.points))
-    data = pack(scaled, family.part_types, scenes.n_types, layout)
+    data = data_without_plan(scaled, family.part_types)
     mean = np.zeros((rows.shape[1], scenes.dims))
     model = family.start(mean, np.eye(mean.size), data)  # type: ignore[arg-type]
-    return from_unit_spread(run_from(model, data, max_iter, tol, rows), scenes)  # type: ignore[arg-type]
+    runner = Runner.in_one_program(data, tol, Known(rows))  # type: ignore[arg-type]
+    return from_unit_spread(result_of(runner.finish([model], max_iter)), scenes, family)
 
 
 def _rows(scenes: Scenes, hypotheses: np.ndarray, part_types: tuple[int, ...]) -> np.ndarray:

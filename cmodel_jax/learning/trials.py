@@ -73,6 +73,11 @@ class Trials:
             ceiling = [_most_crowded(scenes, parts)]
             self.layouts[role] = lay_out(ceiling, self.family.part_types, reuse=5000)
 
+    def with_parts(self, parts: int) -> "Trials":
+        validation, background = self.test[: self.n_positive], self.test[self.n_positive :]
+        settings = self.criterion, self.min_distance, self.key
+        return Trials(self.train, validation, background, parts, *settings)
+
     def __call__(
         self,
         choices: Sequence[tuple[int, ...]],
@@ -192,7 +197,7 @@ def _fit_and_test(
     """Fit a batch of models, and score `test`, whose scenes after the positives are background."""
 
     def fit(mean: Array, cov: Array, train: Data, test: Data) -> tuple[Constellation, Array]:
-        state = em.start(family.start(mean, cov, train), train)
+        state = em.start(family.start(mean, cov, train), len(train.counts))
         state, history = em.iterate(state, train, iterations, 1e-3)
         weight = test.scene_weight * (jnp.arange(len(test.counts)) >= positives)
         background = replace(

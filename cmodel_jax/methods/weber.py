@@ -23,6 +23,7 @@ from cmodel_jax.vision.vocabulary import cluster_patches, patches_at
 
 MAX_PARTS = 7
 
+_SEARCHED_PARTS = 5  # the others are added one at a time
 _CLUSTERS = 150
 _MIN_MEMBERS = 0.2  # of a cluster, per training image
 _CANDIDATES = 4  # the most points of one type in an image
@@ -38,10 +39,11 @@ def learn(
     background: Sequence[Source],
     *,
     seed: int = 0,
-    parts: int = 5,
+    parts: int = MAX_PARTS,
     patch_sizes: Sequence[int] = (11, 15),
     high_pass: float | None = None,
     max_side: int = 223,
+    scales: Sequence[float] = (0.8, 1.0, 1.25),
     strategy: Strategy = "add-one-take-one",
     criterion: Criterion = "auc",
 ) -> Recognizer:
@@ -55,10 +57,12 @@ def learn(
     patch_sizes : the widths of the templates, in pixels after shrinking
     high_pass : the width in pixels of a filter that removes shading, if wanted
     max_side : images with a longer side shrink to this, here and in detection
+    scales : detection searches copies of an image resized by these factors (3.3.2)
     strategy, criterion : as in `cm.select_parts`
     """
     require(1 <= parts <= MAX_PARTS, f"the method weber takes 1 to {MAX_PARTS} parts, not {parts}")
     require(min(patch_sizes, default=0) >= 3, "patch_sizes must be at least 3")
+    require(len(scales) and all(0 < s <= 4 for s in scales), "scales must be above 0 and up to 4")
     rng = np.random.default_rng(seed)
     gray = _each("Reading", lambda s: read_image(s, max_side).pixels, [*images, *background])
     positives, negatives = gray[: len(images)], gray[len(images) :]
@@ -82,22 +86,24 @@ def learn(
     clutter = _each("Correlating the background", detector.peaks, negatives)
     detector = detector.with_thresholds(clutter, _CLUTTER_RATE)
 
-    def detect(scales: tuple[float, float]) -> Scenes:
-        jobs = list(zip(positives, rng.uniform(*scales, len(positives)), strict=True))
+    def detect(sizes: tuple[float, float]) -> Scenes:
+        jobs = list(zip(positives, rng.uniform(*sizes, len(positives)), strict=True))
         return Scenes.concatenate(_each("Correlating", lambda job: detector(rescale(*job)), jobs))
 
     trials = Trials(
         detect(_TRAINING_SCALES),
         Scenes.concatenate([detect((1, 1)), detect(_VALIDATION_SCALES)]),
         detector.to_scenes(clutter, [image.shape for image in negatives]),
-        parts,
+        min(parts, _SEARCHED_PARTS),
         criterion,
         _MIN_DISTANCE * max(patch_sizes),
         jax.random.key(seed),
     )
-    best = search(trials, strategy, _SHORTLIST)
+    best = search(trials, strategy, _SHORTLIST, max(parts - _SEARCHED_PARTS, 0))
     detector = replace(detector, chosen=best.types)
-    return Recognizer("weber", detector, best.model, max_side, *_calibrate(best), best.history)
+    return Recognizer(
+        "weber", detector, best.model, max_side, tuple(scales), *_calibrate(best), best.history
+    )
 
 
 def _each(label: str, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:

@@ -10,9 +10,8 @@ from jax.scipy.stats import norm
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from cmodel_jax.inference.plan import round_up
-from cmodel_jax.inference.xla import einsum
 from cmodel_jax.model.component import Component, Statistics, as_floats, concrete, require
-from cmodel_jax.model.data import Data
+from cmodel_jax.model.data import Data, Scale
 
 _PRIOR_POINTS = 1.0  # the weak prior is one point's worth of the distribution over all points
 
@@ -62,49 +61,55 @@ class GaussianAttributes(Attributes):
 
     def sample(self, key: PRNGKeyArray, types: np.ndarray, part: np.ndarray) -> np.ndarray:
         row = np.where(part < 0, len(self.part_mean) + types, part)
-        mean = np.concatenate([self.part_mean, self.clutter_mean])[row]
-        std = np.concatenate([self.part_std, self.clutter_std])[row]
+        mean, std = (np.asarray(table)[row] for table in self._rows())
         noise = jax.random.normal(key, (round_up(len(row), 1024, 1), mean.shape[1]))
         return mean + std * np.asarray(noise)[: len(row)]
 
     @classmethod
     def of_types(cls, data: Data, part_types: np.ndarray) -> "GaussianAttributes":
         """Parts and clutter alike get the mean and deviation of their type's points."""
-        mean, std = _estimate(data, _of_type(data) * data.point_weight)
+        prior = data.scale.attribute_mean, data.scale.attribute_std
+        sums = _sums(data, _of_type(data) * data.point_weight, *prior)
+        mean, std = _estimate(sums, *prior, data.scale)
         return cls(mean[part_types], std[part_types], mean, std)
 
-    def m_step(self, statistics: Statistics) -> "GaussianAttributes":
-        data = statistics.data
-        assert statistics.marginals is not None
-        unclaimed = jnp.maximum(data.point_weight - statistics.marginals.sum(0), 0)
-        return GaussianAttributes(
-            *_estimate(data, statistics.marginals), *_estimate(data, _of_type(data) * unclaimed)
-        )
+    def totals(self, data: Data, marginals: Array) -> tuple[Array, ...]:
+        unclaimed = jnp.maximum(data.point_weight - marginals.sum(0), 0)
+        return _sums(data, jnp.concatenate([marginals, _of_type(data) * unclaimed]), *self._rows())
 
-    def log_prior(self, data: Data) -> Array:
-        centre, scale = _pooled(data)
-        mean = (jnp.concatenate([self.part_mean, self.clutter_mean]) - centre) / scale
-        std = jnp.concatenate([self.part_std, self.clutter_std]) / scale
+    def m_step(self, statistics: Statistics) -> "GaussianAttributes":
+        mean, std = _estimate(statistics.totals, *self._rows(), statistics.scale)
+        parts = len(self.part_mean)
+        return GaussianAttributes(mean[:parts], std[:parts], mean[parts:], std[parts:])
+
+    def log_prior(self, scale: Scale) -> Array:
+        mean, std = self._rows()
+        mean, std = (mean - scale.attribute_mean) / scale.attribute_std, std / scale.attribute_std
         return -_PRIOR_POINTS * (jnp.log(std) + (1 + mean**2) / (2 * std**2)).sum()
+
+    def _rows(self) -> tuple[Float[Array, "F+T A"], Float[Array, "F+T A"]]:
+        mean = jnp.concatenate([self.part_mean, self.clutter_mean])
+        return mean, jnp.concatenate([self.part_std, self.clutter_std])
 
 
 def _of_type(data: Data) -> Bool[Array, "T N"]:
     return data.types == jnp.arange(data.counts.shape[1])[:, None]
 
 
-def _estimate(data: Data, weights: Float[Array, "rows N"]) -> tuple[Array, Array]:
-    """The most probable mean and deviation for each row of weights."""
-    centre, scale = _pooled(data)
-    z = (data.attributes - centre) / scale
-    total = weights.sum(1, keepdims=True) + _PRIOR_POINTS
-    mean = einsum("rn,na->ra", weights, z) / total
-    variance = (einsum("rn,na->ra", weights, z**2) + _PRIOR_POINTS) / total - mean**2
-    return centre + scale * mean, scale * jnp.sqrt(jnp.maximum(variance, 1e-6))
+def _sums(
+    data: Data, weights: Float[Array, "rows N"], mean: Array, std: Array
+) -> tuple[Array, ...]:
+    """Each row's weighted sums of 1, z and z^2, where z is measured from its own mean and std."""
+    z = (data.attributes - mean[..., None, :]) / std[..., None, :]
+    return tuple((weights[..., None] * power).sum(1) for power in (jnp.ones_like(z), z, z * z))
 
 
-def _pooled(data: Data) -> tuple[Float[Array, "A"], Float[Array, "A"]]:
-    """The mean and deviation of the attributes over all points."""
-    weight = data.point_weight[:, None] / jnp.maximum(data.point_weight.sum(), 1)
-    mean = (weight * data.attributes).sum(0)
-    std = jnp.sqrt((weight * (data.attributes - mean) ** 2).sum(0))
-    return mean, jnp.where(std > 1e-5 * jnp.abs(mean), std, 1)
+def _estimate(
+    sums: tuple[Array, ...], mean: Array, std: Array, scale: Scale
+) -> tuple[Array, Array]:
+    """The most probable mean and deviation, given `_sums` from these."""
+    centre, spread = (scale.attribute_mean - mean) / std, scale.attribute_std / std
+    prior = (1, centre, centre**2 + spread**2)
+    total, first, second = (s + _PRIOR_POINTS * p for s, p in zip(sums, prior, strict=True))
+    variance = jnp.maximum(second / total - (first / total) ** 2, 1e-6 * spread**2)
+    return mean + std * first / total, std * jnp.sqrt(variance)

@@ -20,7 +20,7 @@ from cmodel_jax.model.component import (
     concrete,
     require,
 )
-from cmodel_jax.model.data import Data
+from cmodel_jax.model.data import Data, Scale
 
 
 class Clutter(Component):
@@ -44,9 +44,9 @@ class Clutter(Component):
     ) -> tuple[Int[np.ndarray, "I T"], Float[np.ndarray, "N D"]]:
         """Counts, and positions from the scene's origin in order of scene and then type."""
 
-    def log_count_terms(self, data: Data, taken: Int[np.ndarray, "2**F T"]) -> Array | float:
-        """An (I, 2**F) correction for taking that many points, where counts are not Poisson."""
-        return 0.0
+    def log_count_terms(self, data: Data, part_types: tuple[int, ...]) -> Array | None:
+        """An (I, 2**F) correction for the points that each pattern takes, unless they are Poisson."""
+        return None
 
 
 class PoissonClutter(Clutter):
@@ -54,7 +54,6 @@ class PoissonClutter(Clutter):
 
     counts: Float[Array, "T"]
     log_area: Float[Array, ""] | None
-    needs_marginals = False
 
     def __init__(self, counts: ArrayLike, area: ArrayLike | None = None) -> None:
         self.counts = as_floats(counts)
@@ -97,15 +96,18 @@ class PoissonClutter(Clutter):
         unit = jax.random.uniform(position_key, (round_up(counts.sum(), 1024, 1), extent.shape[1]))
         return counts, np.asarray(unit)[: counts.sum()] * np.repeat(extent, counts.sum(1), 0)
 
+    def totals(self, data: Data, marginals: Array) -> tuple[Array, Array]:
+        exposure = jnp.exp(self._log_exposure(data.log_area)) * data.scene_weight
+        return data.counts.sum(0), exposure.sum()
+
     def m_step(self, statistics: Statistics) -> "PoissonClutter":
-        data = statistics.data
-        left = data.counts.sum(0).at[np.array(statistics.part_types)].add(-statistics.seen)
-        exposure = (jnp.exp(self._log_exposure(data.log_area)) * data.scene_weight).sum()
+        counts, exposure = statistics.totals
+        left = counts.at[np.array(statistics.part_types)].add(-statistics.seen)
         return eqx.tree_at(
             lambda c: c.counts, self, (jnp.maximum(left, 0) + PSEUDO_COUNT) / exposure
         )
 
-    def log_prior(self, data: Data) -> Array:
+    def log_prior(self, scale: Scale) -> Array:
         return PSEUDO_COUNT * jnp.log(self.counts).sum()
 
     def _log_exposure(self, log_area: Array) -> Array:

@@ -1,6 +1,6 @@
 """What all components have in common."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -9,31 +9,28 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from cmodel_jax.errors import InputError
-from cmodel_jax.inference.potentials import presence_patterns
 from cmodel_jax.inference.xla import is_traced
-from cmodel_jax.model.data import Data
+from cmodel_jax.model.data import Data, Scale
 
 # The weak prior's weight, in scenes. It keeps probabilities and rates off zero.
 PSEUDO_COUNT = 0.05
 
 
 class Statistics(eqx.Module):
-    """The E-step's result: expectations under the posterior, with zeros where `data` is padded."""
+    """The E-step's result: expectations under the posterior, summed over the scenes."""
 
-    log_prob: Float[Array, "I"]
-    patterns: Float[Array, "2**F"]  # how many scenes have each presence pattern
-    marginals: Float[Array, "F N"] | None  # p(part f is point n), if a component needs it
-    # For a Gaussian shape, sums over scenes of x - mean and of its outer product, where x
-    # includes the missing parts. None for other shapes.
+    scenes: Float[Array, ""]
+    seen: Float[Array, "F"]  # how many have each part
+    patterns: Float[Array, "2**F"] | None  # and each pattern, unless presence is independent
+    # For a Gaussian shape, sums of x - mean and of its outer product, where x includes the
+    # missing parts. None for other shapes.
     residual: Float[Array, "F D"] | None
     scatter: Float[Array, "F*D F*D"] | None
-    data: Data
+    totals: Any  # what each component's `totals` gave; an `m_step` gets only its own
+    estimated: Float[Array, ""]  # how many scenes' sums were not certified
+    log_prob: Float[Array, "I"]  # of each scene
+    scale: Scale
     part_types: tuple[int, ...] = eqx.field(static=True)
-
-    @property
-    def seen(self) -> Float[Array, "F"]:
-        """How many scenes have each part."""
-        return (self.patterns[:, None] * presence_patterns(len(self.part_types))).sum(0)
 
 
 class Component(eqx.Module):
@@ -43,13 +40,18 @@ class Component(eqx.Module):
     component's floating-point arrays, which must then be unconstrained.
     """
 
-    needs_marginals: ClassVar[bool] = True  # an E-step without them is a third faster
+    def totals(self, data: Data, marginals: Float[Array, "F N"]) -> Any:
+        """Any sums over the scenes that `m_step` needs. They are added over batches and devices.
+
+        `marginals[f, n]` is the probability that part f is point n.
+        """
+        return None
 
     def m_step(self, statistics: Statistics) -> Self:
         """Raise the expected log likelihood plus `log_prior`."""
         raise NotImplementedError
 
-    def log_prior(self, data: Data) -> Array | float:
+    def log_prior(self, scale: Scale) -> Array | float:
         """A weak prior, up to a constant. It must not depend on the unit of length."""
         return 0.0
 

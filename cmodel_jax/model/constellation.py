@@ -1,10 +1,9 @@
 """The constellation model: components composed into one sum over hypotheses."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,26 +12,19 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from cmodel_jax import storage
-from cmodel_jax.inference.exact import best_hypothesis, log_evidence
-from cmodel_jax.inference.potentials import LOG_ZERO, Potentials, presence_patterns
-from cmodel_jax.inference.xla import is_traced, wide_jit
+from cmodel_jax.inference.potentials import Evidence, Potentials
+from cmodel_jax.model import planning, queries
 from cmodel_jax.model.attributes import Attributes, GaussianAttributes
+from cmodel_jax.model.choice import Method, choose_method
 from cmodel_jax.model.clutter import Clutter, PoissonClutter
 from cmodel_jax.model.component import Component, as_floats, require
-from cmodel_jax.model.data import Data, Layout, PlannedScenes, lay_out, pack
+from cmodel_jax.model.data import Data, Layout
+from cmodel_jax.model.planning import AnyScenes, PlannedScenes
 from cmodel_jax.model.presence import IndependentPresence, JointPresence, Presence
+from cmodel_jax.model.queries import Posterior
 from cmodel_jax.model.sampling import sample_scenes
-from cmodel_jax.model.shape import GaussianShape, Invariance, Shape
+from cmodel_jax.model.shape import GaussianShape, Invariance, NormalShape, Shape
 from cmodel_jax.scenes import Scenes, encode_types, per_scene
-
-
-class Posterior(NamedTuple):
-    """What `Constellation.infer` finds, given that the object is there."""
-
-    log_ratio: Float[np.ndarray, "I"]
-    marginals: list[Float[np.ndarray, "F n"]]  # the probability that part f is point j
-    best: Int[np.ndarray, "I F"]  # each part's point in the best hypothesis, or -1
-    positions: Float[np.ndarray, "I F D"]  # of that point, or where the missing part is expected
 
 
 class Constellation(eqx.Module):
@@ -65,7 +57,7 @@ class Constellation(eqx.Module):
     def __check_init__(self) -> None:
         parts, types = len(self.part_types), self.clutter.n_types
         sizes = {}
-        if isinstance(self.shape, GaussianShape):
+        if isinstance(self.shape, NormalShape):
             sizes["mean"] = len(self.shape.mean)
         if isinstance(self.presence, IndependentPresence):
             sizes["presence"] = len(self.presence.probs)
@@ -121,40 +113,38 @@ class Constellation(eqx.Module):
             type_names=names,
         )
 
-    def log_ratio(self, scenes: Scenes | PlannedScenes, method: str = "auto") -> Float[Array, "I"]:
-        """log p(scene | object) - log p(scene | clutter). Differentiable in the parameters."""
-        require(method in ("auto", "exact"), f"method is {method!r}, not 'auto' or 'exact'")
-        return _log_ratio(self, self.plan(scenes))
+    def log_ratio(self, scenes: AnyScenes, method: Method = "auto") -> Float[Array, "I"]:
+        """log p(scene | object) - log p(scene | clutter). Differentiable in the parameters.
 
-    def log_prob(self, scenes: Scenes | PlannedScenes, method: str = "auto") -> Float[Array, "I"]:
+        Parameters
+        ----------
+        scenes : `Scenes`, a plan of them, or any iterable of batches of them
+        method : "exact", "pruned" or a `cm.Search`, "star", or "auto" for the fastest that is right
+            to 0.01. Where none is, the result is an estimate and an `EstimateWarning` says so.
+        """
+        return queries.log_ratios(self, scenes, method, with_clutter=False)
+
+    def log_prob(self, scenes: AnyScenes, method: Method = "auto") -> Float[Array, "I"]:
         """log p(scene | object)."""
-        return self.log_ratio(scenes, method) + _clutter_log_prob(self, self.plan(scenes))
+        return queries.log_ratios(self, scenes, method, with_clutter=True)
+
+    def evidence(self, scenes: AnyScenes, method: Method = "auto") -> Evidence:
+        """`log_ratio`, with its bounds and, where it is an estimate, its standard error."""
+        return queries.evidence(self, scenes, method)
 
     def counting_log_ratio(self, scenes: Scenes | PlannedScenes) -> Float[Array, "I"]:
         """The log ratio of the classifier that only counts the points of each type (4.2.2)."""
-        return _counting_log_ratio(self, self.plan(scenes))
+        return queries.counting_log_ratio(self, scenes)
 
-    def infer(self, scenes: Scenes) -> Posterior:
+    def infer(self, scenes: Scenes, method: Method = "auto") -> Posterior:
         """Find the parts in each scene. The results are NumPy arrays."""
-        log_ratio, marginals = jax.device_get(_marginals(self, self.plan(scenes).data))
-        return Posterior(
-            log_ratio[: len(scenes)],
-            [marginals[:, a : a + n] for a, n in zip(scenes.starts, scenes.sizes, strict=True)],
-            *self.locate(scenes),
-        )
+        return queries.infer(self, scenes, method)
 
     def locate(
-        self, scenes: Scenes, layout: Layout | None = None
+        self, scenes: Scenes, method: Method = "auto", layout: Layout | None = None
     ) -> tuple[Int[np.ndarray, "I F"], Float[np.ndarray, "I F D"]]:
         """Only the `best` and `positions` of `infer`."""
-        data = self.plan(scenes, layout).data
-        best, positions = (np.asarray(a)[: len(scenes)] for a in _locate(self, data))
-        positions = positions.astype(float)
-        if self.shape.invariance == "translation":
-            positions += np.asarray(data.centres)[: len(scenes), None]
-        positions += self.shape.origin or 0
-        positions[best >= 0] = scenes.points[best[best >= 0]]
-        return np.where(best >= 0, best - scenes.starts[:, None], -1), positions
+        return queries.locate(self, scenes, self.plan(scenes, method, layout))
 
     def sample(
         self, key: PRNGKeyArray, n: int, extent: Any, with_object: Any = True, origin: Any = 0.0
@@ -164,7 +154,7 @@ class Constellation(eqx.Module):
         `with_object` is one flag or one per scene. Parts that fall outside the extent are kept.
         """
         dims = np.atleast_1d(extent).shape[-1]
-        self._check_dims(dims)
+        self.check_dims(dims)
         extent, origin = per_scene(extent, n, dims, "extent"), per_scene(origin, n, dims, "origin")
         require(np.isfinite(extent).all() and (extent > 0).all(), "extent must be positive")
         return sample_scenes(self, key, extent, origin, np.broadcast_to(with_object, n))
@@ -173,29 +163,21 @@ class Constellation(eqx.Module):
         """Write a file that `cm.load` reads."""
         storage.save(self, path)
 
-    def plan(self, scenes: Scenes | PlannedScenes, layout: Layout | None = None) -> PlannedScenes:
-        """Lay out the scenes' hypotheses for these part types. The scenes keep it for reuse.
+    def plan(
+        self, scenes: Scenes | PlannedScenes, method: Method = "auto", layout: Layout | None = None
+    ) -> PlannedScenes:
+        """Settle the method, and lay out the scenes for it. The scenes keep that for reuse.
 
-        The result can stand in for the scenes. Those planned with one `layout` share compiled code.
+        The result can stand in for the scenes. Those given one `layout` are summed exactly, and
+        share compiled code.
         """
         if isinstance(scenes, PlannedScenes):
             same = scenes.part_types == self.part_types
-            same &= scenes.data.counts.shape[-1] == self.clutter.n_types
+            same &= scenes.batches[0].counts.shape[-1] == self.clutter.n_types
             require(same, "these scenes were planned for a model with other types")
             return scenes
-        self._check_dims(scenes.dims)
-        dtype = jax.dtypes.canonicalize_dtype(float)
-        origin = self.shape.origin
-        key = (self.part_types, self.type_names, self.clutter.n_types, origin, dtype, layout)
-        if key not in scenes.plans:
-            own = self.renumber(scenes.measured_in(1, origin) if origin else scenes)
-            layout = layout or lay_out([own], self.part_types)
-            data = pack(own, self.part_types, self.clutter.n_types, layout)
-            self._check_precision(data)
-            with jax.ensure_compile_time_eval():
-                data = jax.device_put(data)
-            scenes.plans[key] = PlannedScenes(data, len(scenes), self.part_types)
-        return scenes.plans[key]
+        chosen = choose_method(self, scenes, "exact" if layout else method, None, 1)
+        return planning.plan(self, scenes, chosen, layout)
 
     def renumber(self, scenes: Scenes) -> Scenes:
         """Give named types the numbers that they have in this model."""
@@ -221,6 +203,12 @@ class Constellation(eqx.Module):
         optional = () if self.attributes is None else (self.attributes,)
         return (self.shape, self.presence, self.clutter, *optional)
 
+    @property
+    def has_independent_parts(self) -> bool:
+        """Whether no component needs a table of presence patterns."""
+        is_poisson = type(self.clutter).log_count_terms is Clutter.log_count_terms
+        return is_poisson and type(self.presence).log_terms is not Presence.log_terms
+
     def potentials(self, data: Data) -> Potentials:
         """The components' terms, in the form that `cmodel_jax.inference` sums."""
         parts = len(self.part_types)
@@ -228,10 +216,15 @@ class Constellation(eqx.Module):
         if self.attributes is not None:
             unary += self.attributes.log_part_density(data)
             unary -= self.attributes.log_clutter_density(data)
-        patterns = self._pattern_terms(data)
-        if self.shape.invariance == "translation":
-            patterns -= data.log_area[:, None] * presence_patterns(parts).any(1)
-        return Potentials(data.points, data.centres, unary, patterns, self.shape.geometry())
+        presence, table = self.presence.log_terms(parts)
+        tables = [
+            t for t in (table, self.clutter.log_count_terms(data, self.part_types)) if t is not None
+        ]
+        patterns = jnp.broadcast_to(sum(tables), (len(data.counts), 2**parts)) if tables else None
+        placement = -data.log_area * (self.shape.invariance == "translation")
+        return Potentials(
+            data.points, data.centres, unary, presence, placement, patterns, self.shape.geometry()
+        )
 
     def clutter_log_prob(self, data: Data) -> Float[Array, "I"]:
         """log p(scene | clutter) for each scene, padding included."""
@@ -241,21 +234,8 @@ class Constellation(eqx.Module):
         terms = self.attributes.log_clutter_density(data) * data.point_weight
         return log_prob + jax.ops.segment_sum(terms, data.scene, len(log_prob))
 
-    def _pattern_terms(self, data: Data) -> Float[Array, "I 2**F"]:
-        of_type = np.array(self.part_types)[:, None] == np.arange(self.clutter.n_types)
-        taken = presence_patterns(len(of_type)).astype(int) @ of_type
-        terms = self.presence.log_table() + self.clutter.log_count_terms(data, taken)
-        return jnp.broadcast_to(terms, (len(data.counts), len(taken)))
-
-    def _check_precision(self, data: Data) -> None:
-        if isinstance(self.shape, GaussianShape) and not is_traced(self.shape.cov):
-            rounding = np.finfo(data.points.dtype).eps * np.abs(data.points).max()
-            if rounding > 0.02 * np.sqrt(np.diag(self.shape.cov).min()):
-                message = "these scenes are too large for float32 to resolve so tight a shape"
-                warnings.warn(f"{message}: turn on jax_enable_x64", RuntimeWarning, stacklevel=4)
-
-    def _check_dims(self, dims: int) -> None:
-        if isinstance(self.shape, GaussianShape):
+    def check_dims(self, dims: int) -> None:
+        if isinstance(self.shape, NormalShape):
             own = self.shape.mean.shape[-1]
             require(own == dims, f"the model is {own}-dimensional, the scenes {dims}-dimensional")
 
@@ -273,44 +253,3 @@ def number_parts(
         codes = np.array([names.index(name) for name in used])[codes]
     require(not names or codes.max() < len(names), f"part type {codes.max()} is not in {names}")
     return tuple(codes.tolist()), names
-
-
-@wide_jit
-def _log_ratio(model: Constellation, scenes: PlannedScenes) -> Array:
-    return log_evidence(model.potentials(scenes.data), scenes.data.plan)[: scenes.n_scenes]
-
-
-@jax.jit
-def _clutter_log_prob(model: Constellation, scenes: PlannedScenes) -> Array:
-    return model.clutter_log_prob(scenes.data)[: scenes.n_scenes]
-
-
-@jax.jit
-def _counting_log_ratio(model: Constellation, scenes: PlannedScenes) -> Array:
-    """Equation 4.6: each present part brings the points left of its type, over their mean."""
-    data, types = scenes.data, np.array(model.part_types)
-    present = presence_patterns(len(types))
-    earlier = present.astype(int) @ np.triu(types[:, None] == types, 1)
-    left = data.counts[:, None, types] - earlier
-    rates = jnp.exp(-model.clutter.log_intensity(data) - data.log_area[data.scene])
-    totals = jnp.zeros_like(data.counts).at[data.scene, data.types].add(rates * data.point_weight)
-    ways = left * (totals / jnp.maximum(data.counts, 1))[:, None, types]
-    terms = jnp.where(left > 0, jnp.log(jnp.where(left > 0, ways, 1)), LOG_ZERO)
-    log_weights = model._pattern_terms(data) + jnp.where(present, terms, 0).sum(2)
-    return jax.nn.logsumexp(log_weights, 1)[: scenes.n_scenes]
-
-
-@wide_jit
-def _marginals(model: Constellation, data: Data) -> tuple[Array, Array]:
-    potentials = model.potentials(data)
-    log_ratio, pull_back = jax.vjp(
-        lambda unary: log_evidence(replace(potentials, unary=unary), data.plan), potentials.unary
-    )
-    return log_ratio, pull_back(data.scene_weight)[0]
-
-
-@wide_jit
-def _locate(model: Constellation, data: Data) -> tuple[Array, Array]:
-    potentials = model.potentials(data)
-    best = best_hypothesis(potentials, data.plan)
-    return best, jax.vmap(model.shape.expected_positions)(potentials.positions(best), best >= 0)

@@ -1,7 +1,7 @@
 """Scenes as device arrays, with the plan of their hypotheses."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -17,7 +17,30 @@ from cmodel_jax.inference.plan import (
     reserve,
     round_up,
 )
+from cmodel_jax.inference.scenewise import Choices, list_choices
 from cmodel_jax.scenes import Scenes
+
+
+class Scale(NamedTuple):
+    """What weak priors know of the scenes as a whole, so that units do not matter."""
+
+    least_variance: Float[Array, ""]  # at the limit of the points' precision
+    attribute_mean: Float[Array, "A"]
+    attribute_std: Float[Array, "A"]
+
+    @classmethod
+    def of(cls, scenes: Scenes) -> "Scale":
+        centred = scenes.points - scenes.centres[scenes.scene_index]
+        side = np.exp(np.log(scenes.extent).mean()) if len(scenes) else 1.0
+        spread = (centred**2).sum() / max(centred.size, 1) or side**2
+        values = scenes.attributes if len(centred) else np.zeros((1, scenes.attributes.shape[1]))
+        mean, std = values.mean(0), values.std(0)
+        fields = (
+            (8 * np.finfo("f4").eps) ** 2 * spread,
+            mean,
+            np.where(std > 1e-5 * abs(mean), std, 1),
+        )
+        return cls(*(np.asarray(a, jax.dtypes.canonicalize_dtype(float)) for a in fields))  # type: ignore[arg-type]
 
 
 class Data(eqx.Module):
@@ -35,15 +58,8 @@ class Data(eqx.Module):
     counts: Float[Array, "I T"]
     log_area: Float[Array, "I"]
     scene_weight: Float[Array, "I"]
-    plan: Plan
-
-
-class PlannedScenes(eqx.Module):
-    """Scenes made ready for one list of part types, by `Constellation.plan`."""
-
-    data: Data
-    n_scenes: int = eqx.field(static=True)
-    part_types: tuple[int, ...] = eqx.field(static=True)
+    scale: Scale
+    plan: Plan | Choices
 
 
 class Layout(NamedTuple):
@@ -52,6 +68,7 @@ class Layout(NamedTuple):
     kernels: tuple[Kernel, ...]
     scenes: int
     points: int
+    choices: int = 0  # for each part, if scenes are to be taken one at a time and not in tiles
 
 
 def lay_out(
@@ -84,7 +101,19 @@ def layout_for_at_most(count: int, part_types: tuple[int, ...], scenes: int) -> 
     return Layout(kernels, scenes, scenes * count * (max(part_types) + 1))
 
 
-def pack(scenes: Scenes, part_types: tuple[int, ...], n_types: int, layout: Layout) -> Data:
+def data_without_plan(scenes: Scenes, part_types: tuple[int, ...], n_types: int = 0) -> Data:
+    """For work that sums no hypotheses."""
+    layout = Layout((), len(scenes), len(scenes.points))
+    return pack(scenes, part_types, n_types or scenes.n_types, layout)
+
+
+def pack(
+    scenes: Scenes,
+    part_types: tuple[int, ...],
+    n_types: int,
+    layout: Layout,
+    scale: Scale | None = None,
+) -> Data:
     """Centre and pad the scenes, on the host. Points of types from `n_types` up are left out."""
     dtype = jax.dtypes.canonicalize_dtype(float)
     scene, counts = scenes.scene_index, scenes.counts(n_types)
@@ -97,6 +126,12 @@ def pack(scenes: Scenes, part_types: tuple[int, ...], n_types: int, layout: Layo
         padded[: len(values)] = values
         return padded  # type: ignore[return-value]
 
+    plan: Any = None
+    own = counts[:, part_types]
+    if layout.choices:
+        plan = list_choices(scenes.types, part_types, own, layout.scenes, layout.choices)
+    elif layout.kernels:
+        plan = make_plan(scene, scenes.types, part_types, own, layout.kernels, layout.points)
     log_area = np.log(scenes.extent).sum(1)
     typical = log_area.mean() if len(scenes) else 0
     return Data(
@@ -109,7 +144,6 @@ def pack(scenes: Scenes, part_types: tuple[int, ...], n_types: int, layout: Layo
         counts=pad(counts, layout.scenes),
         log_area=pad(np.append(log_area, [typical] * (layout.scenes - len(scenes))), layout.scenes),
         scene_weight=pad(np.ones(len(scenes)), layout.scenes),
-        plan=make_plan(
-            scene, scenes.types, part_types, counts[:, part_types], layout.kernels, layout.points
-        ),
+        scale=Scale.of(scenes) if scale is None else scale,
+        plan=plan,
     )

@@ -16,17 +16,24 @@ from cmodel_jax.model.component import (
     concrete,
     require,
 )
-from cmodel_jax.model.data import Data
+from cmodel_jax.model.data import Scale
 
 
 class Presence(Component):
     """A distribution over presence patterns."""
 
-    needs_marginals = False
-
     @abc.abstractmethod
     def log_table(self) -> Float[Array, "2**F"]:
         """log p(d) for each row d of `presence_patterns`."""
+
+    def log_terms(self, parts: int) -> tuple[Float[Array, "F 2"], Float[Array, "2**F"] | None]:
+        """log p(d) as each part's terms for missing and present, plus a table if it needs one."""
+        return jnp.zeros((parts, 2)), self.log_table()
+
+    def marginals(self) -> Float[Array, "F"]:
+        """Each part's probability of being present."""
+        table = jnp.exp(self.log_table())
+        return (table[:, None] * presence_patterns(len(table).bit_length() - 1)).sum(0)
 
     def sample(self, key: PRNGKeyArray) -> Bool[Array, "F"]:
         table = self.log_table()
@@ -48,14 +55,20 @@ class IndependentPresence(Presence):
         present = presence_patterns(len(self.probs))
         return jnp.where(present, safe_log(self.probs), safe_log(1 - self.probs)).sum(1)
 
+    def log_terms(self, parts: int) -> tuple[Array, None]:
+        return safe_log(jnp.stack([1 - self.probs, self.probs], 1)), None
+
+    def marginals(self) -> Array:
+        return self.probs
+
     def sample(self, key: PRNGKeyArray) -> Array:
         return jax.random.bernoulli(key, self.probs)
 
     def m_step(self, statistics: Statistics) -> "IndependentPresence":
-        probs = (statistics.seen + PSEUDO_COUNT) / (statistics.patterns.sum() + 2 * PSEUDO_COUNT)
+        probs = (statistics.seen + PSEUDO_COUNT) / (statistics.scenes + 2 * PSEUDO_COUNT)
         return IndependentPresence(jnp.minimum(probs, 1 - jnp.finfo(probs.dtype).eps))
 
-    def log_prior(self, data: Data) -> Array:
+    def log_prior(self, scale: Scale) -> Array:
         return PSEUDO_COUNT * (safe_log(self.probs) + safe_log(1 - self.probs)).sum()
 
 
@@ -77,8 +90,9 @@ class JointPresence(Presence):
         return safe_log(self.table.ravel())
 
     def m_step(self, statistics: Statistics) -> "JointPresence":
+        assert statistics.patterns is not None
         counts = statistics.patterns + PSEUDO_COUNT
         return JointPresence((counts / counts.sum()).reshape(self.table.shape))
 
-    def log_prior(self, data: Data) -> Array:
+    def log_prior(self, scale: Scale) -> Array:
         return PSEUDO_COUNT * self.log_table().sum()

@@ -12,11 +12,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 from cmodel_jax.inference.potentials import Density, Gaussian
 from cmodel_jax.inference.xla import einsum, is_traced, whiten
 from cmodel_jax.model.component import Component, Statistics, as_floats, concrete, require
-from cmodel_jax.model.data import Data
+from cmodel_jax.model.data import Scale
 
 Invariance = Literal["translation", "none"]
 
-_ROUNDNESS = 2.0  # the weak prior favours round shapes of any size, with this many scenes' weight
+ROUNDNESS = 2.0  # the weak prior favours round shapes of any size, with this many scenes' weight
 _FAR = 1e4  # standard deviations
 
 
@@ -47,7 +47,28 @@ class Shape(Component):
         return jnp.where(present[:, None], x, jnp.nan)
 
 
-class GaussianShape(Shape):
+class NormalShape(Shape):
+    """Any shape that is a Gaussian. These get the fast kernel and pruned search."""
+
+    mean: eqx.AbstractVar[Float[Array, "F D"]]
+    cov: eqx.AbstractVar[Float[Array, "F*D F*D"]]
+
+    def geometry(self) -> Gaussian:
+        return Gaussian(self.mean, self.cov, self.invariance == "translation")
+
+    def log_density(self, x: Array, present: Array) -> Array:
+        return self.geometry().log_density(x, present)
+
+    def expected_positions(self, x: Array, present: Array) -> Array:
+        whitening, _ = self.geometry().whitening(present)
+        z = einsum("ab,b->a", whitening, (x - self.mean).ravel())
+        expected = self.mean + einsum("ab,cb,c->a", self.cov, whitening, z).reshape(x.shape)
+        if self.invariance == "translation":
+            expected += jnp.where(present.any(), (x - expected)[present.argmax()], jnp.nan)
+        return jnp.where(present[:, None], x, expected)
+
+
+class GaussianShape(NormalShape):
     """A joint Gaussian. `cov` is in the order of `mean.ravel()`; a vector makes it diagonal.
 
     Float32 would blur a mean that is very far from zero, such as one in map coordinates. It is
@@ -57,7 +78,6 @@ class GaussianShape(Shape):
     mean: Float[Array, "F D"]
     cov: Float[Array, "F*D F*D"]
     diagonal: bool = eqx.field(static=True)  # whether learning keeps it so
-    needs_marginals = False
 
     def __init__(
         self, mean: ArrayLike, cov: ArrayLike, invariance: Invariance = "translation"
@@ -90,48 +110,41 @@ class GaussianShape(Shape):
             require(symmetric, "the covariance is not symmetric")
             require(np.linalg.eigvalsh(cov)[0] > 0, "the covariance is not positive definite")
 
-    def geometry(self) -> Gaussian:
-        return Gaussian(self.mean, self.cov, self.invariance == "translation")
-
-    def log_density(self, x: Array, present: Array) -> Array:
-        return self.geometry().log_density(x, present)
-
     def sample(self, key: PRNGKeyArray) -> Array:
         noise = jax.random.normal(key, (self.mean.size,))
         return self.mean + einsum("ab,b->a", jnp.linalg.cholesky(self.cov), noise).reshape(
             self.mean.shape
         )
 
-    def expected_positions(self, x: Array, present: Array) -> Array:
-        whitening, _ = self.geometry().whitening(present)
-        z = einsum("ab,b->a", whitening, (x - self.mean).ravel())
-        expected = self.mean + einsum("ab,cb,c->a", self.cov, whitening, z).reshape(x.shape)
-        if self.invariance == "translation":
-            expected += jnp.where(present.any(), (x - expected)[present.argmax()], jnp.nan)
-        return jnp.where(present[:, None], x, expected)
-
     def m_step(self, statistics: Statistics) -> "GaussianShape":
         assert statistics.residual is not None and statistics.scatter is not None
-        scenes = statistics.patterns.sum()
+        scenes = statistics.scenes
         shift = statistics.residual / scenes
         mean = self.mean + shift
         if self.invariance == "translation":
             mean -= mean.mean(0)
         if not (free := self._free_dimensions()):
             return eqx.tree_at(lambda shape: shape.mean, self, mean)
-        size = _ROUNDNESS * free / self._precision_trace_and_log_det()[0] + _floor(statistics.data)
+        roundness, trace = self._roundness(), self._precision_trace_and_log_det()[0]
+        size = roundness * free / trace + statistics.scale.least_variance
         scatter = statistics.scatter - scenes * jnp.outer(shift, shift)
-        cov = ((scatter + scatter.T) / 2 + size * jnp.eye(mean.size)) / (scenes + _ROUNDNESS)
+        cov = ((scatter + scatter.T) / 2 + size * jnp.eye(mean.size)) / (scenes + roundness)
         cov = jnp.diag(jnp.diag(cov)) if self.diagonal else self._fix_translation(cov)
         # Rounding errors must not outweigh the thinnest direction.
         cov += jnp.diag(jnp.diag(cov)) * 16 * jnp.finfo(cov.dtype).eps
         return eqx.tree_at(lambda shape: (shape.mean, shape.cov), self, (mean, cov))
 
-    def log_prior(self, data: Data) -> Array | float:
+    def log_prior(self, scale: Scale) -> Array | float:
         if not (free := self._free_dimensions()):
             return 0.0
         trace, log_det = self._precision_trace_and_log_det()
-        return -(_ROUNDNESS * (log_det + free * jnp.log(trace / free)) + _floor(data) * trace) / 2
+        oblong = log_det + free * jnp.log(trace / free)
+        return -(self._roundness() * oblong + scale.least_variance * trace) / 2
+
+    def _roundness(self) -> float:
+        """A full covariance of many parts has more entries than scenes support, and shrinks more."""
+        size = 0 if self.diagonal else self.mean.size
+        return max(ROUNDNESS, min(size**3 / 640, 2.5 * size))
 
     def _free_dimensions(self) -> int:
         """The covariance's rank, less the directions in which all parts move together."""
@@ -156,11 +169,3 @@ class GaussianShape(Shape):
         free = self._free_dimensions()
         trace = (inverse**2).sum() - (len(cov) - free)
         return trace / variance, 2 * log_root + free * jnp.log(variance)
-
-
-def _floor(data: Data) -> Array:
-    """A variance at the limit of the points' precision, which keeps the covariance positive."""
-    weight = data.point_weight / jnp.maximum(data.point_weight.sum(), 1)
-    spread = (weight * (data.points**2).mean(1)).sum()
-    typical_side = jnp.exp(data.log_area.mean() / data.points.shape[1])
-    return (8 * np.finfo(np.float32).eps) ** 2 * jnp.where(spread > 0, spread, typical_side**2)

@@ -30,9 +30,10 @@ class WorkingImage(NamedTuple):
     pixels: Float[np.ndarray, "H W"]  # stretched to span [0, 1]
     original_shape: tuple[int, int]
 
-    def to_original(self, points: np.ndarray) -> np.ndarray:
-        """Map (row, column) pairs to the pixels of the upright image that the user gave."""
-        return (points + 0.5) * np.divide(self.original_shape, self.pixels.shape) - 0.5
+    def to_original(self, points: np.ndarray, shape: Any = None) -> np.ndarray:
+        """Map (row, column) pairs, here or in a copy of this `shape`, to the user's upright image."""
+        shape = self.pixels.shape if shape is None else shape
+        return (points + 0.5) * np.divide(self.original_shape, shape) - 0.5
 
 
 def list_images(images: Any) -> list[Source]:

@@ -42,18 +42,20 @@ def test_any_tiling_gives_the_same_answers():
     assert kernels[0].steps > 1
     layout, expected = Layout(kernels, 8, 128), brute_force(arguments, scenes)
     np.testing.assert_allclose(
-        model.log_ratio(model.plan(scenes, layout)), [e.log_ratio for e in expected], atol=1e-4
+        model.log_ratio(model.plan(scenes, layout=layout)),
+        [e.log_ratio for e in expected],
+        atol=1e-4,
     )
-    for best, e in zip(model.locate(scenes, layout)[0], expected, strict=True):
+    for best, e in zip(model.locate(scenes, layout=layout)[0], expected, strict=True):
         assert best.tolist() in e.best
-    tiled, plain = (cm.e_step(model, s) for s in (model.plan(scenes, layout), scenes))
+    tiled, plain = (cm.e_step(model, s) for s in (model.plan(scenes, layout=layout), scenes))
     np.testing.assert_allclose(tiled.scatter, plain.scatter, atol=1e-3)
 
 
 def test_a_large_job_gets_its_own_kernels_and_equals_its_parts():
     arguments, scenes = random_problem(0, [0, 1, 2], most=30, n=600)
     model = cm.Constellation.create(**arguments)
-    assert len(model.plan(scenes).data.plan.tiles) > 1
+    assert len(model.plan(scenes).batches[0].plan.tiles) > 1
     np.testing.assert_allclose(model.log_ratio(scenes)[:8], model.log_ratio(scenes[:8]), atol=1e-4)
 
 
@@ -171,7 +173,7 @@ def test_too_many_hypotheses_are_refused():
     model = cm.Constellation.create([0] * 8, np.zeros((8, 2)), np.ones(16), [0.5] * 8, [1])
     scenes = cm.Scenes.from_points([np.zeros((100, 2))], [np.zeros(100)], (1, 1))
     with pytest.raises(cm.InputError, match="hypotheses are more than the limit"):
-        model.log_ratio(scenes)
+        model.log_ratio(scenes, "exact")
 
 
 def test_exp2():

@@ -20,7 +20,7 @@ def true_model(types, clutter, presence, sigma, invariance="translation"):
 
 
 def objective(model, statistics):
-    prior = sum(component.log_prior(statistics.data) for component in model.components)
+    prior = sum(component.log_prior(statistics.scale) for component in model.components)
     return np.asarray(statistics.log_prob, float).sum() + float(prior)
 
 

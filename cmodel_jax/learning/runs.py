@@ -1,0 +1,166 @@
+"""Drive runs of EM: several in one compiled loop, or one at a time over batches and devices."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from cmodel_jax.inference.exact import Exact
+from cmodel_jax.inference.plan import MAX_CELLS
+from cmodel_jax.inference.pruned import Search
+from cmodel_jax.inference.xla import wide_jit
+from cmodel_jax.learning import em
+from cmodel_jax.learning.checkpoint import Checkpoint
+from cmodel_jax.learning.gradient import ascend_on_host, has_loose_parts
+from cmodel_jax.model.choice import Method, choose_method, exact_work, part_counts
+from cmodel_jax.model.component import as_floats, require
+from cmodel_jax.model.constellation import Constellation
+from cmodel_jax.model.data import Data, lay_out
+from cmodel_jax.model.planning import PlannedScenes, plan_each
+from cmodel_jax.parallel import thread_map
+from cmodel_jax.progress import bar
+from cmodel_jax.scenes import Scenes
+
+_GROUP = 2  # runs under one vmap; groups run on threads
+_LOOP_WORK = 1e9  # hypotheses: beyond this, a step is long enough to be driven from the host
+# EM needs the sum over scenes, in which the errors of one unbiased sample each average out.
+_ONE_SAMPLE = Search(budget=0, samples=1, lanes=64)
+
+_iterate_all = wide_jit(jax.vmap(em.iterate, in_axes=(0, None, None, None, None)))
+_value_and_grad = wide_jit(jax.value_and_grad(em.log_likelihood, allow_int=True))
+
+
+class Run(NamedTuple):
+    state: em.State  # of NumPy arrays
+    history: Float[np.ndarray, "iterations"]
+
+
+def is_exact(model: Constellation, scenes: Scenes, method: Method, reuse: int) -> bool:
+    return isinstance(choose_method(model, scenes, method, None, reuse), Exact)
+
+
+def plans_for_learning(
+    model: Constellation, scenes: Any, method: Method, reuse: int
+) -> Iterator[PlannedScenes]:
+    return (planned for _, planned in plan_each(model, scenes, method, _ONE_SAMPLE, reuse))
+
+
+@dataclass(frozen=True)
+class Runner:
+    """`iterate` takes a group of runs some iterations further, but no more than it is told."""
+
+    iterate: Callable[[list[Run], int], list[Run]]
+    scenes: int
+    is_compiled_loop: bool
+    saved: Checkpoint | None = None
+
+    @classmethod
+    def of(
+        cls,
+        model: Constellation,
+        scenes: Scenes | Iterable[Scenes],
+        method: Method,
+        tol: float,
+        reuse: int,
+        saved: Checkpoint,
+    ) -> "Runner":
+        """For models like this one, and about `reuse` steps in all."""
+        if isinstance(scenes, Scenes) and scenes.mesh is None:
+            counts = part_counts(model, scenes)
+            is_small = exact_work(counts).sum() < _LOOP_WORK
+            is_small &= len(counts) << counts.shape[1] <= MAX_CELLS
+            if is_small and is_exact(model, scenes, method, reuse):
+                layout = lay_out([model.renumber(scenes)], model.part_types, reuse=reuse)
+                (data,) = model.plan(scenes, layout=layout).batches
+                return cls.in_one_program(data, tol, Exact(), saved)
+
+        plans = functools.partial(plans_for_learning, scenes=scenes, method=method, reuse=reuse)
+
+        def iterate(runs: list[Run], _: int) -> list[Run]:
+            return [_step_on_host(run, plans, tol) for run in runs]
+
+        return cls(iterate, 1, False, saved)
+
+    @classmethod
+    def in_one_program(
+        cls, data: Data, tol: float, method: Exact | em.Known, saved: Checkpoint | None = None
+    ) -> "Runner":
+        def iterate(runs: list[Run], most: int) -> list[Run]:
+            states = jax.tree.map(lambda *leaves: np.stack(leaves), *(run.state for run in runs))
+            states, values = jax.device_get(
+                _iterate_all(states, data, min(most, em.CHUNK), tol, method)
+            )
+            return [
+                Run(
+                    jax.tree.map(lambda leaf, i=i: leaf[i], states),
+                    np.append(run.history, row[~np.isnan(row)]),
+                )
+                for i, (run, row) in enumerate(zip(runs, values, strict=True))
+            ]
+
+        return cls(iterate, len(data.counts), True, saved)
+
+    def begin(self, models: Sequence[Constellation]) -> list[Run]:
+        models = jax.tree.map(lambda a: as_floats(a) if eqx.is_inexact_array(a) else a, models)
+        return [Run(jax.device_get(em.start(model, self.scenes)), np.zeros(0)) for model in models]
+
+    def finish(self, models: Sequence[Constellation], max_iter: int) -> Run:
+        return self.advance(self.begin(models), max_iter, "all")[0]
+
+    def advance(self, runs: list[Run], length: int, name: str) -> list[Run]:
+        """Continue each run until it converges or has this many iterations. The best comes first."""
+        size = _GROUP if self.is_compiled_loop else 1
+
+        def advance_group(first: int) -> list[Run]:
+            group, label = runs[first : first + size], f"{name} {first}"
+            group = self.saved.get(label, group) if self.saved else group
+            while active := [
+                len(r.history) for r in group if not r.state.converged and len(r.history) < length
+            ]:
+                before = sum(len(run.history) for run in group)
+                group = self.iterate(group, length - max(active))
+                tick(sum(len(run.history) for run in group) - before)
+                if self.saved:
+                    self.saved.put(label, group)
+            return group
+
+        with bar(f"EM from {len(runs)} starts" if len(runs) > 1 else "EM", None) as tick:
+            # Steps over batches use the threads themselves, and devices must meet in one order.
+            each = thread_map if self.is_compiled_loop else map
+            runs = [
+                run for group in each(advance_group, range(0, len(runs), size)) for run in group
+            ]
+        if self.saved:
+            self.saved.write()
+        return sorted(runs, key=lambda run: -run.history[-1])
+
+
+def _step_on_host(
+    run: Run, plans: Callable[[Constellation], Iterator[PlannedScenes]], tol: float
+) -> Run:
+    state, model = run.state, run.state.proposal
+    statistics, doubtful = em.sum_statistics(model, plans(model))
+    if not len(run.history):
+        state = state._replace(log_prob=np.zeros_like(statistics.log_prob))
+    require(
+        state.log_prob.shape == statistics.log_prob.shape,
+        f"the batches held {len(state.log_prob)} scenes before, and {len(statistics.log_prob)} now",
+    )
+    state = jax.device_get(em.step(state, statistics, tol))
+
+    def value_and_grad(candidate: Constellation) -> tuple[Any, Constellation]:
+        total = jax.value_and_grad(em.log_prior)(candidate, statistics.scale)
+        for planned in plans(candidate):
+            total = jax.tree.map(lambda *a: sum(a), total, *planned.map(_value_and_grad, candidate))
+        return total
+
+    if has_loose_parts(model):
+        state = state._replace(
+            proposal=jax.device_get(ascend_on_host(value_and_grad, state.proposal))
+        )
+    return Run(state, np.append(run.history, state.log_prob.sum(dtype=float) + state.log_prior))
