@@ -13,6 +13,7 @@ import numpy as np
 import cmodel_jax as cm
 
 EXTENT = (147.0, 223.0)
+ROUNDING = 2e-4  # of float32, in the exact sum as much as in the bounds
 
 
 def random_model(
@@ -47,7 +48,8 @@ def accuracy(seed: int) -> None:
             found = model.evidence(scenes, "pruned")
             guess = model.evidence(scenes, cm.Search(budget=0, lanes=32))
             outside = sum(
-                ((truth < e.lower - 1e-4) | (truth > e.upper + 1e-4)).sum() for e in (found, guess)
+                ((truth < e.lower - ROUNDING) | (truth > e.upper + ROUNDING)).sum()
+                for e in (found, guess)
             )
             error = (guess.log_ratio - truth)[~guess.certified]
             covered = np.abs(error) <= 1.96 * guess.standard_error[~guess.certified] + 1e-4

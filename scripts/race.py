@@ -1,4 +1,4 @@
-"""Time exact enumeration beside a tuned C loop and plain JAX, on the same scenes, in one run.
+"""Time the exact sum or pruned search beside a tuned C loop, on the same scenes, in one run.
 
 Needs gcc with OpenMP. Times are the best of several calls, after a first that may compile.
 """
@@ -32,6 +32,7 @@ CASES = [
     (4, 8, 1000, True),
     (5, 12, 100, True),
 ]
+PRUNED_CASES = [(6, 20, 100, True), (8, 20, 40, True), (10, 20, 20, True), (12, 20, 6, True)]
 
 
 class Problem(NamedTuple):
@@ -87,7 +88,8 @@ def build_c_loop() -> ctypes.CDLL:
         return ctypes.CDLL(f"{folder}/peer.so")
 
 
-def c_peer(library: ctypes.CDLL, p: Problem) -> Callable[[], np.ndarray]:
+def c_peer(library: ctypes.CDLL, p: Problem, cutoff: float = -1e30) -> Callable[[], np.ndarray]:
+    """It skips the prefixes whose log weight is under `cutoff`."""
     present, whiten, log_scale = pattern_tables(p)
     few = present.sum(1) < 2
     small_terms = np.exp(log_scale[few]) * np.where(present[few], p.counts[:, None], 1).prod(2)
@@ -98,9 +100,9 @@ def c_peer(library: ctypes.CDLL, p: Problem) -> Callable[[], np.ndarray]:
         return [ctypes.c_void_p(array.ctypes.data) for array in arrays]
 
     def run() -> np.ndarray:
-        scenes, no_cutoff = at(centred, p.counts), ctypes.c_float(-1e30)
+        scenes, least = at(centred, p.counts), ctypes.c_float(cutoff)
         library.hypothesis_sums(
-            *centred.shape[:3], *scenes, len(tables[0]), *at(*tables), no_cutoff, *at(sums)
+            *centred.shape[:3], *scenes, len(tables[0]), *at(*tables), least, *at(sums)
         )
         return np.log(sums + small_terms.sum(1))
 
@@ -150,7 +152,7 @@ def timed(run: Callable[[], Any], repeats: int = 7) -> tuple[Any, float, float]:
 def race(library: ctypes.CDLL, p: Problem) -> str:
     model, scenes = as_product(p)
     result, own, first = timed(lambda: model.log_ratio(scenes, method="exact"))
-    em_step = timed(lambda: cm.m_step(model, cm.e_step(model, scenes)))[1]
+    em_step = timed(lambda: cm.m_step(model, cm.e_step(model, scenes, "exact")))[1]
     expected, c_loop, _ = timed(c_peer(library, p))
     plain = "-"
     if (p.points.shape[2] + 1) ** len(p.mean) < 2e6:
@@ -161,10 +163,20 @@ def race(library: ctypes.CDLL, p: Problem) -> str:
     return f"{rate:.1e} | {ratios} | {first:.1f} | {error:.0e}"
 
 
+def race_pruned(library: ctypes.CDLL, p: Problem) -> str:
+    """The loop's cut-off is 1e-8, and the error is measured against one of 1e-12."""
+    model, scenes = as_product(p)
+    result, own, first = timed(lambda: model.log_ratio(scenes, method="pruned"))
+    c_loop = timed(c_peer(library, p, np.log(1e-8)))[1]
+    error = np.abs(result - c_peer(library, p, np.log(1e-12))()).max()
+    return f"{1e3 * own / len(scenes):.2f} | {c_loop / own:.2f} | {first:.1f} | {error:.0e}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--memory", action="store_true", help="measure 1e10 hypotheses instead")
+    parser.add_argument("--pruned", action="store_true", help="race pruned search instead")
     arguments = parser.parse_args()
     rng = np.random.default_rng(arguments.seed)
     if arguments.memory:
@@ -172,21 +184,21 @@ def main() -> None:
 
         model, scenes = as_product(problem(rng, 6, 20, 117, False))
         for name, run in (
-            ("log_ratio", model.log_ratio),
-            ("infer", model.infer),
-            ("e_step", lambda s: cm.e_step(model, s)),
+            ("log_ratio", lambda s: model.log_ratio(s, "exact")),
+            ("infer", lambda s: model.infer(s, "exact")),
+            ("e_step", lambda s: cm.e_step(model, s, "exact")),
         ):
             seconds = timed(lambda run=run: run(scenes), 1)[1]
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
             print(f"{name}: {seconds:.1f} s, peak memory so far {peak:.2f} GB")
         return
     library = build_c_loop()
-    print(
-        "| parts | candidates | scenes | hypotheses/s | x C | x plain JAX"
-        " | EM step / log_ratio | first call, s | error |"
-    )
-    for parts, candidates, scenes, ragged in CASES:
-        row = race(library, problem(rng, parts, candidates, scenes, ragged))
+    columns = "hypotheses/s | x C | x plain JAX | EM step / log_ratio"
+    cases, run = (PRUNED_CASES, race_pruned) if arguments.pruned else (CASES, race)
+    columns = "ms a scene | x C" if arguments.pruned else columns
+    print(f"| parts | candidates | scenes | {columns} | first call, s | error |")
+    for parts, candidates, scenes, ragged in cases:
+        row = run(library, problem(rng, parts, candidates, scenes, ragged))
         print(f"| {parts} | {'Poisson ' * ragged}{candidates} | {scenes} | {row} |", flush=True)
 
 

@@ -47,7 +47,7 @@ def main() -> None:
             seconds.append(time.perf_counter() - start)
             gains.append(float((result.model.log_prob(scenes) - truth.log_prob(scenes)).sum()))
             converged.append(result.converged)
-            falls.append(-np.diff(result.history).min(initial=0))
+            falls.append(abs(np.diff(result.history).min(initial=0)))
             in_mm = replace(scenes, points=scenes.points * 1000, extent=scenes.extent * 1000)
             again = cm.fit(in_mm, list(row[0]), key=jax.random.key(0)).model
             changes.append(np.abs(again.log_ratio(in_mm) - result.model.log_ratio(scenes)).max())

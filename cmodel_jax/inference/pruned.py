@@ -15,7 +15,6 @@ from cmodel_jax.inference.lookahead import bounds, guesses
 from cmodel_jax.inference.potentials import LOG_PADDING
 from cmodel_jax.inference.scenewise import Answer, Problem, SceneWise
 
-_FIRST_MARGIN = 9.0  # a first walk drops prefixes whose bound is this far below what it may lose
 _MAX_WALKS = 6  # that try to certify
 
 
@@ -73,7 +72,7 @@ class Search(SceneWise):
                 uniforms[now.walks],
                 *ahead,
             )
-            return self._advance(now, walk(policy), problem.known)
+            return self._advance(now, walk(policy), problem.known, len(problem.x))
 
         low, count = zero + LOG_PADDING, jnp.int32(0)
         start = _Progress(count, count == 0, low, walk.nothing(), count, low, low, -low, count > 0)
@@ -95,7 +94,7 @@ class Search(SceneWise):
             found.best and found.best.choices,
         )
 
-    def _advance(self, now: _Progress, found: Found, known: Array) -> _Progress:
+    def _advance(self, now: _Progress, found: Found, known: Array, parts: int) -> _Progress:
         upper = jnp.logaddexp(found.lower, found.dropped)
         share = math.log(math.expm1(self.tolerance))
         excess = found.dropped - jnp.logaddexp(known, found.lower) - share
@@ -112,7 +111,7 @@ class Search(SceneWise):
             sampling=counts | ~(first | widen),
             floor=jnp.where(
                 first,
-                jnp.logaddexp(known, found.total) + share - _FIRST_MARGIN,
+                jnp.logaddexp(known, found.total) + share - _margin(parts),
                 now.floor - 1.3 * excess - 0.7,
             ),
             found=choose(certified, found._replace(best=together.best), together),
@@ -122,3 +121,8 @@ class Search(SceneWise):
             upper=jnp.minimum(now.upper, upper),
             certified=certified,
         )
+
+
+def _margin(parts: int) -> float:
+    """The log of how many prefixes a walk usually drops just under its floor."""
+    return 2.5 + 0.55 * parts

@@ -78,18 +78,19 @@ class Offsets:
         )
         shares = [axis.clip(0) / (mass.sum() + 1e-300) for axis in covered]
         expected = functools.reduce(np.multiply.outer, shares) * mass.sum() * self.step.prod()
-        maps, window, peaks = (
-            np.stack([seen.reshape(expected.shape), expected]),
-            (4 * np.pi) ** (dims / 2),
-            [],
-        )
+        maps, window = np.stack([seen.reshape(expected.shape), expected]), (4 * np.pi) ** (dims / 2)
+        # Where the anchor is in doubt, pairs share points, and wide windows' counts vary more.
+        doubt = (mass * (1 - anchor_weight)).sum() / (anchor_weight.sum() + 1e-300)
+        peaks = []
         for level in range(max(self.side.bit_length() - 4, 1)):
+            size = self.step * 2**level
             found, usual = window * ndimage.gaussian_filter(
                 maps, (0,) + (1,) * dims, mode="constant", truncate=3
             )
-            usual = usual + anchor_weight.max()
+            usual += anchor_weight.max()
             gain = np.where(found > usual, xlogy(found, found / usual) - found + usual, 0)
-            cell, size = np.array(np.unravel_index(gain.argmax(), gain.shape)), self.step * 2**level
+            gain /= 1 + 2 * doubt * window * size.prod()
+            cell = np.array(np.unravel_index(gain.argmax(), gain.shape))
             peaks.append(Peak(gain.max(), self.corner + (cell + 0.5) * size, size))
             maps = block_reduce(maps, (1,) + (2,) * dims, np.sum)
         return max(peaks, key=lambda peak: peak.gain)

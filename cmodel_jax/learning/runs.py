@@ -32,7 +32,8 @@ _LOOP_WORK = 1e9  # hypotheses: beyond this, a step is long enough to be driven 
 _ONE_SAMPLE = Search(budget=0, samples=1, lanes=64)
 
 _iterate_all = wide_jit(jax.vmap(em.iterate, in_axes=(0, None, None, None, None)))
-_value_and_grad = wide_jit(jax.value_and_grad(em.log_likelihood, allow_int=True))
+_value_and_grad = wide_jit(eqx.filter_value_and_grad(em.log_likelihood))
+_prior_and_grad = jax.jit(eqx.filter_value_and_grad(em.log_prior))
 
 
 class Run(NamedTuple):
@@ -154,7 +155,7 @@ def _step_on_host(
     state = jax.device_get(em.step(state, statistics, tol))
 
     def value_and_grad(candidate: Constellation) -> tuple[Any, Constellation]:
-        total = jax.value_and_grad(em.log_prior)(candidate, statistics.scale)
+        total = _prior_and_grad(candidate, statistics.scale)
         for planned in plans(candidate):
             total = jax.tree.map(lambda *a: sum(a), total, *planned.map(_value_and_grad, candidate))
         return total
