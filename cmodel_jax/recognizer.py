@@ -146,7 +146,7 @@ class Recognizer:
 
         def has_more(i: int) -> bool:
             wanted = self._scores(log_ratios[i]) > 0 if top is None else len(objects[i]) < top
-            return wanted and len(scenes[i].points) > 0
+            return bool(wanted) and len(scenes[i].points) > 0
 
         while active := list(filter(has_more, active)):
             levels = [np.where(scenes[i].sizes, log_ratios[i], -np.inf).argmax() for i in active]

@@ -37,9 +37,7 @@ def timed(run: Callable[[], Any]) -> tuple[Any, float]:
 
 def accuracy(seed: int) -> None:
     """Six parts against exact enumeration: by default, and as estimates from 32 samples of 32."""
-    print(
-        "| types | sigma | certified | largest error | outside bounds | covered at 95% | mean ratio |"
-    )
+    print("| types | sigma | certified | largest error | outside bounds | covered | mean ratio |")
     for types in (range(6), [0, 0, 1, 1, 1, 2]):
         for sigma in (0.5, 3, 10, 25):
             model = random_model(seed, types, 12, sigma)

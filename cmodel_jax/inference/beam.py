@@ -72,7 +72,9 @@ def merge(a: Found, b: Found) -> Found:
     share = jax.nn.sigmoid(b.total - a.total)
     best = a.best and b.best and choose(b.best.log_weight > a.best.log_weight, b.best, a.best)
     return Found(
-        *map(jnp.logaddexp, a[:3], b[:3]),
+        jnp.logaddexp(a.total, b.total),
+        jnp.logaddexp(a.lower, b.lower),
+        jnp.logaddexp(a.dropped, b.dropped),
         a.spent + b.spent,
         jax.tree.map(lambda x, y: x * (1 - share) + y * share, a.gradient, b.gradient),
         best,
@@ -115,20 +117,20 @@ class Walk(NamedTuple):
         )
 
     def _descend(self, part: int, prefixes: Prefixes, policy: Policy, fan: Array) -> Found:
-        """`fan` is the share of the budget that this level takes, if its other vectors are alike."""
+        """`fan` is the share of the budget that this level takes, if its vectors are alike."""
         terms, patterns, _, _ = self.problem.weights
         if part == len(terms) - 1:
             return self._finish(prefixes)
         children = self._children(part, prefixes, terms[part])
         listing, boost, dropped = self._keep(part, prefixes, children, policy)
-        vectors = -(-listing.count // self.lanes)
+        vectors = -(-listing.length // self.lanes)
         gave_up = ~policy.sampling & ((policy.budget <= 0) | (fan > _HOPELESS))
 
         def visit(carry: tuple[Array, Found]) -> tuple[Array, Found]:
             i, found = carry
-            size = -(-listing.count // vectors)
+            size = -(-listing.length // vectors)
             rank = i * size + jnp.arange(self.lanes, dtype=jnp.int32)
-            real = rank < jnp.minimum((i + 1) * size, listing.count)
+            real = rank < jnp.minimum((i + 1) * size, listing.length)
             choice, lane = listing.find(jnp.where(real, rank, 0))
             extend = functools.partial(self._extend, part, prefixes, choice, lane, real)
             if self.gradient:
@@ -286,9 +288,8 @@ class Walk(NamedTuple):
         def total(state: State, last: Array, patterns: Array | None) -> tuple[Array, tuple]:
             leaves = self._children(len(terms) - 1, prefixes._replace(state=state), last[0])
             if patterns is not None:
-                leaves += jnp.where(
-                    missing, *(take(patterns, 2 * prefixes.pattern + d) for d in (0, 1))
-                )
+                without, with_last = (take(patterns, 2 * prefixes.pattern + d) for d in (0, 1))
+                leaves += jnp.where(missing, without, with_last)
             leaves = jnp.where(missing & (prefixes.anchor < 0), LOG_PADDING, leaves)
             sums = log_sum_exp(leaves)
             return log_sum_exp(sums + prefixes.boost), (log_sum_exp(sums), leaves)

@@ -36,7 +36,7 @@ def check_choices(counts: Int[np.ndarray, "I F"]) -> None:
     if (most := counts.max(initial=0)) > MAX_CANDIDATES:
         scene = counts.max(1).argmax()
         raise InputError(
-            f"scene {scene} has {most:,} points of one type, more than the limit of {MAX_CANDIDATES:,}"
+            f"scene {scene} has {most:,} points of one type, over the limit of {MAX_CANDIDATES:,}"
         )
 
 

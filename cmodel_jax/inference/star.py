@@ -38,7 +38,7 @@ def grid_cells(
 
 
 class StarSum(SceneWise):
-    """A hidden landmark couples the leaves, and is summed over a grid with `cells` along each axis."""
+    """A hidden landmark couples the leaves, and is summed over a grid of `cells` by axis."""
 
     landmark: int = eqx.field(static=True)
     cells: tuple[int, ...] = eqx.field(static=True)
@@ -82,7 +82,7 @@ class StarSum(SceneWise):
         return (problem.weights.terms[self.landmark] + sums).at[0].set(LOG_PADDING)
 
     def _votes(self, problem: Problem) -> tuple[Array, Array, Array]:
-        """Where each leaf's points put the landmark, the leaves' variances, and the points' peaks."""
+        """Where the leaves' points put the landmark, their variances, and the points' peaks."""
         (terms, _, mean, cov), leaves = problem.weights, self._leaves(problem)
         votes = problem.x[leaves, :, 1:] - (mean[leaves] - mean[self.landmark])[..., None]
         variance = jnp.diag(cov).reshape(mean.shape)[leaves]

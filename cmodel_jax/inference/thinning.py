@@ -102,7 +102,7 @@ class Listing(NamedTuple):
         return cls(flat, ends, (len(words), choices // len(words)))
 
     @property
-    def count(self) -> Int[Array, ""]:
+    def length(self) -> Int[Array, ""]:
         return self.ends[-1]
 
     def find(self, rank: Int[Array, "n"]) -> tuple[Int[Array, "n"], Int[Array, "n"]]:

@@ -7,7 +7,7 @@ says which of a scene's points is the anchor, and that makes the next part's off
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -125,7 +125,7 @@ def aligned_shapes(
 ) -> tuple[Float[np.ndarray, "count F D"], Float[np.ndarray, "count F*D F*D"]]:
     """Means and covariances to start from: the best of alignments on twice as many anchors."""
     types, relative = family.part_types, family.invariance == "translation"
-    anchors = np.resize(rng.permutation(len(types)), 2 * count) if relative else [None]
+    anchors: Any = np.resize(rng.permutation(len(types)), 2 * count) if relative else [None]
     jobs = list(zip(anchors, rng.spawn(len(anchors)), strict=True))
     found = sorted(
         thread_map(lambda job: _align(scenes, types, *job), jobs, 0), key=lambda f: -f[0]

@@ -49,8 +49,8 @@ class Checkpoint:
     def get(self, name: str, default: Any) -> Any:
         """What was put under this name, which has the structure of `default`."""
         leaves, structure = jax.tree.flatten(default)
-        return structure.unflatten(
-            self.arrays.get(f"{name}/{i}", leaf) for i, leaf in enumerate(leaves)
+        return jax.tree.unflatten(
+            structure, [self.arrays.get(f"{name}/{i}", leaf) for i, leaf in enumerate(leaves)]
         )
 
     def put(self, name: str, tree: Any) -> None:

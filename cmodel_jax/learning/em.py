@@ -56,7 +56,7 @@ def m_step(model: Constellation, statistics: Statistics) -> Constellation:
 
 
 def sum_statistics(model: Constellation, plans: Iterable[PlannedScenes]) -> tuple[Statistics, bool]:
-    """Over all batches and devices, and whether any may be an estimate. The scale is the first's."""
+    """Over all batches and devices, with the first's scale, and whether it may be an estimate."""
     sums: Any = None
     log_probs, scales, doubtful = [], [], False
     for planned in plans:

@@ -55,7 +55,7 @@ def ascend_on_host(
     flat, unravel = ravel_pytree(start)
 
     def loss(x: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = value_and_grad(build(unravel(x.astype(flat.dtype))))
+        value, gradient = value_and_grad(build(unravel(jnp.asarray(x, flat.dtype))))
         return -float(value), -np.asarray(ravel_pytree(_split(gradient)[0])[0], float)
 
     found = minimize(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
@@ -114,7 +115,7 @@ class Runner:
         return self.advance(self.begin(models), max_iter, "all")[0]
 
     def advance(self, runs: list[Run], length: int, name: str) -> list[Run]:
-        """Continue each run until it converges or has this many iterations. The best comes first."""
+        """Continue each run until it converges or has this many iterations. The best is first."""
         size = _GROUP if self.is_compiled_loop else 1
 
         def advance_group(first: int) -> list[Run]:
@@ -145,9 +146,9 @@ def _step_on_host(
     run: Run, plans: Callable[[Constellation], Iterator[PlannedScenes]], tol: float
 ) -> Run:
     state, model = run.state, run.state.proposal
-    statistics, doubtful = em.sum_statistics(model, plans(model))
+    statistics, _ = em.sum_statistics(model, plans(model))
     if not len(run.history):
-        state = state._replace(log_prob=np.zeros_like(statistics.log_prob))
+        state = state._replace(log_prob=jnp.zeros_like(statistics.log_prob))
     require(
         state.log_prob.shape == statistics.log_prob.shape,
         f"the batches held {len(state.log_prob)} scenes before, and {len(statistics.log_prob)} now",

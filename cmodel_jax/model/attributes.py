@@ -109,7 +109,7 @@ def _estimate(
 ) -> tuple[Array, Array]:
     """The most probable mean and deviation, given `_sums` from these."""
     centre, spread = (scale.attribute_mean - mean) / std, scale.attribute_std / std
-    prior = (1, centre, centre**2 + spread**2)
+    prior = (jnp.ones_like(centre), centre, centre**2 + spread**2)
     total, first, second = (s + _PRIOR_POINTS * p for s, p in zip(sums, prior, strict=True))
     variance = jnp.maximum(second / total - (first / total) ** 2, 1e-6 * spread**2)
     return mean + std * first / total, std * jnp.sqrt(variance)

@@ -64,7 +64,7 @@ def part_counts(model: "Constellation", scenes: Scenes) -> Int[np.ndarray, "I F"
 
 
 def exact_work(counts: Int[np.ndarray, "I F"]) -> np.ndarray:
-    """Each scene's hypotheses, plus their worth of time for its patterns. Infinite past the limit."""
+    """Each scene's hypotheses, plus its patterns' time in hypotheses. Infinite past the limit."""
     parts = counts.shape[1]
     if parts > MAX_PARTS:
         return np.full(len(counts), np.inf)

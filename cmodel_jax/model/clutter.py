@@ -45,7 +45,7 @@ class Clutter(Component):
         """Counts, and positions from the scene's origin in order of scene and then type."""
 
     def log_count_terms(self, data: Data, part_types: tuple[int, ...]) -> Array | None:
-        """An (I, 2**F) correction for the points that each pattern takes, unless they are Poisson."""
+        """An (I, 2**F) correction for the points that each pattern takes; None if Poisson."""
         return None
 
 

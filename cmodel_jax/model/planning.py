@@ -141,7 +141,8 @@ def plan(
             layout = _scenewise_layout(own, counts, len(set(model.part_types)), previous)
             shares = _cut(own, layout.scenes, WORKERS if jax.default_backend() == "cpu" else 1)
         scenes.plans[key] = _pack_all(model, own, shares, layout), tuple(map(len, shares)), layout
-    return PlannedScenes(method, *scenes.plans[key], model.part_types, scenes.mesh)
+    batches, sizes, used = scenes.plans[key]
+    return PlannedScenes(method, batches, sizes, used, model.part_types, scenes.mesh)
 
 
 def _scenewise_layout(

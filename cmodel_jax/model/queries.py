@@ -71,15 +71,14 @@ def infer(model: "Constellation", scenes: Scenes, method: Method) -> Posterior:
     best, positions = locate(model, scenes, planned)
     if len(redo := _worth_enumerating(model, scenes, method, found)):
         exact = infer(model, scenes[redo], "exact")
-        for whole, part in zip(
-            (*found, best, positions), (*exact.evidence, *exact[2:4]), strict=True
-        ):
+        best[redo], positions[redo] = exact.best, exact.positions
+        for whole, part in zip(found, exact.evidence, strict=True):
             whole[redo] = part
         for i, table in zip(redo, exact.marginals, strict=True):
             tables[i] = table
     if may_estimate(planned):
         warn_of_estimates((~found.certified).sum())
-    return Posterior(found.log_ratio, tables, best, positions, found)
+    return Posterior(np.asarray(found.log_ratio), tables, best, positions, found)
 
 
 def locate(
@@ -101,7 +100,7 @@ def counting_log_ratio(model: "Constellation", scenes: Scenes | PlannedScenes) -
 
 
 def may_estimate(planned: PlannedScenes) -> bool:
-    """Not the star's sum with shared types, which is an approximation that was asked for by name."""
+    """Not the star's sum with shared types, an approximation that was asked for by name."""
     if isinstance(planned.method, StarSum):
         return len(set(planned.part_types)) == len(planned.part_types)
     return not isinstance(planned.method, Exact)

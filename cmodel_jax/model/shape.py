@@ -142,7 +142,7 @@ class GaussianShape(NormalShape):
         return -(self._roundness() * oblong + scale.least_variance * trace) / 2
 
     def _roundness(self) -> float:
-        """A full covariance of many parts has more entries than scenes support, and shrinks more."""
+        """A full covariance of many parts has more entries than scenes support: shrink it."""
         size = 0 if self.diagonal else self.mean.size
         return max(ROUNDNESS, min(size**3 / 640, 2.5 * size))
 

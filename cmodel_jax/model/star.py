@@ -51,7 +51,7 @@ class StarShape(NormalShape):
     def leaves(self) -> np.ndarray:
         return np.delete(np.arange(len(self.mean)), self.landmark)
 
-    @property
+    @property  # type: ignore[misc]
     def cov(self) -> Float[Array, "F*D F*D"]:  # type: ignore[override]
         return jnp.diag(jnp.asarray(self.variance).at[self.landmark].set(0).ravel())
 

@@ -31,7 +31,7 @@ class WorkingImage(NamedTuple):
     original_shape: tuple[int, int]
 
     def to_original(self, points: np.ndarray, shape: Any = None) -> np.ndarray:
-        """Map (row, column) pairs, here or in a copy of this `shape`, to the user's upright image."""
+        """Map (row, column) pairs, here or in a copy of this `shape`, to the upright original."""
         shape = self.pixels.shape if shape is None else shape
         return (points + 0.5) * np.divide(self.original_shape, shape) - 0.5
 

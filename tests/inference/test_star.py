@@ -78,6 +78,8 @@ def test_parts_of_one_type_do_not_become_duplicates():
     assert (np.diff(result.history) >= -1e-3).all()
 
     # Started around the commonest part, two would merge onto it.
-    start = cm.StarShape(mean + [[0, 0], [0, 3], [-25, 27], [0, 0], [0, 0]], np.full((5, 2), 2.0))
+    start = cm.StarShape(
+        np.add(mean, [[0, 0], [0, 3], [-25, 27], [0, 0], [0, 0]]), np.full((5, 2), 2.0)
+    )
     shape = cm.fit(scenes, init=replace(truth, shape=start), method="star").model.shape
     assert np.linalg.norm(shape.mean[1] - shape.mean[2]) > 4
