@@ -39,7 +39,8 @@ def demo(output: Output = Path("demo.png"), seed: Seed = 0) -> None:
     print(
         f"Learning from {len(train.images)} scenes with a face and {len(train.background)} without."
     )
-    recognizer = cm.learn(train.images, train.background, seed=seed)
+    # Fewer parts than the default, to finish in about a minute.
+    recognizer = cm.learn(train.images, train.background, parts=4, seed=seed)
     curve = cm.metrics.roc(recognizer.score(test.images), recognizer.score(test.background))
     print(f"On unseen faces and unseen clutter, {len(test.images)} scenes of each:")
     _print_rates(curve)

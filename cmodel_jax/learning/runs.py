@@ -33,8 +33,8 @@ _LOOP_WORK = 1e9  # hypotheses: beyond this, a step is long enough to be driven 
 _ONE_SAMPLE = Search(budget=0, samples=1, lanes=64)
 
 _iterate_all = wide_jit(jax.vmap(em.iterate, in_axes=(0, None, None, None, None)))
-_value_and_grad = wide_jit(eqx.filter_value_and_grad(em.log_likelihood))
-_prior_and_grad = jax.jit(eqx.filter_value_and_grad(em.log_prior))
+_value_and_grad = wide_jit(jax.value_and_grad(em.log_likelihood, allow_int=True))
+_prior_and_grad = jax.jit(jax.value_and_grad(em.log_prior, allow_int=True))
 
 
 class Run(NamedTuple):

@@ -36,15 +36,17 @@ def test_em_on_samples_of_the_hypotheses_does_not_shrink_the_shape():
     truth = true_model([0, 1, 2, 3], 12)
     truth = replace(truth, shape=cm.GaussianShape(truth.shape.mean, 4 * truth.shape.cov))
     scenes, _ = truth.sample(KEY, 300, EXTENT)
-    sampled = cm.fit(
-        scenes, [0, 1, 2, 3], method=cm.Search(budget=0, samples=1, lanes=32), n_init=1
-    )
-    exact = cm.fit(scenes, init=truth)
-    assert sampled.estimated
-    assert not exact.estimated
-    assert sampled.model.log_prob(scenes).sum() > truth.log_prob(scenes).sum()
-    sizes = [np.trace(result.model.shape.cov) for result in (sampled, exact)]
-    assert sizes[0] == pytest.approx(sizes[1], rel=0.15)
+    sampled = exact = truth
+    for _ in range(40):
+        with pytest.warns(cm.EstimateWarning):
+            statistics = cm.e_step(sampled, scenes, cm.Search(budget=0, samples=1, lanes=32))
+        sampled = cm.m_step(sampled, statistics)
+        exact = cm.m_step(exact, cm.e_step(exact, scenes, "exact"))
+    assert np.trace(sampled.shape.cov) == pytest.approx(np.trace(exact.shape.cov), rel=0.1)
+
+    result = cm.fit(scenes, range(4), method=cm.Search(budget=0, samples=1, lanes=32), n_init=1)
+    assert result.estimated
+    assert (result.model.log_prob(scenes) - exact.log_prob(scenes)).mean() > -0.02
 
 
 @pytest.mark.parametrize("options", [{}, {"covariance": "star"}, {"presence": "joint"}])
