@@ -1,3 +1,4 @@
+from . import bayes as bayes
 from . import datasets as datasets
 from . import metrics as metrics
 from . import plot as plot

@@ -6,7 +6,7 @@ class InputError(ValueError):
 
 
 class ConvergenceWarning(UserWarning):
-    """EM stopped at `max_iter` while its objective was still rising."""
+    """EM stopped at `max_iter` while its objective was still rising, or NUTS did not mix."""
 
 
 class EstimateWarning(UserWarning):

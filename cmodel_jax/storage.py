@@ -28,6 +28,7 @@ _MODULES = {
     "JointPresence": "model.presence",
     "PoissonClutter": "model.clutter",
     "GaussianAttributes": "model.attributes",
+    "PosteriorDraws": "bayes.draws",
     "Recognizer": "recognizer",
     "TemplateDetector": "vision.detector",
 }
@@ -42,7 +43,7 @@ def save(model: Any, path: str | Path) -> None:
 
 
 def load(path: str | Path, components: tuple[type, ...] = ()) -> Any:
-    """Read a `Constellation` or a `Recognizer`. List any classes of your own in `components`."""
+    """Read what a `save` method wrote. List any classes of your own in `components`."""
     try:
         with zipfile.ZipFile(path) as archive:
             arrays = {

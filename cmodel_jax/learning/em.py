@@ -16,10 +16,11 @@ from cmodel_jax.inference.exact import Exact
 from cmodel_jax.inference.potentials import Evidence, Gaussian, Potentials
 from cmodel_jax.inference.xla import einsum, is_traced, wide_jit
 from cmodel_jax.learning.gradient import ascend
+from cmodel_jax.learning.weak_priors import WEAK_PRIORS, WeakPriors
 from cmodel_jax.model.choice import Method
 from cmodel_jax.model.component import Statistics
 from cmodel_jax.model.constellation import Constellation
-from cmodel_jax.model.data import Data, Scale
+from cmodel_jax.model.data import Data
 from cmodel_jax.model.planning import AnyScenes, PlannedScenes, plan_each
 from cmodel_jax.model.queries import may_estimate, warn_of_estimates
 
@@ -48,11 +49,7 @@ def e_step(model: Constellation, scenes: AnyScenes, method: Method = "auto") -> 
 @jax.jit
 def m_step(model: Constellation, statistics: Statistics) -> Constellation:
     """Update every component that has an M-step. The objective does not fall."""
-    updated = tuple(
-        component.m_step(replace(statistics, totals=own)) if component.has_m_step else component
-        for component, own in zip(model.components, statistics.totals, strict=True)
-    )
-    return eqx.tree_at(lambda m: m.components, model, updated)
+    return WEAK_PRIORS.m_step(model, statistics)
 
 
 def sum_statistics(model: Constellation, plans: Iterable[PlannedScenes]) -> tuple[Statistics, bool]:
@@ -60,7 +57,7 @@ def sum_statistics(model: Constellation, plans: Iterable[PlannedScenes]) -> tupl
     sums: Any = None
     log_probs, scales, doubtful = [], [], False
     for planned in plans:
-        shares = planned.map(_statistics, model)
+        shares = planned.map(batch_statistics, model)
         log_probs.append(planned.join([share.log_prob for share in shares]))
         scales.append(shares[0].scale)
         doubtful |= may_estimate(planned)
@@ -95,13 +92,13 @@ def start(model: Constellation, scenes: int) -> State:
 
 
 @jax.jit
-def step(state: State, statistics: Statistics, tol: ArrayLike) -> State:
+def step(state: State, statistics: Statistics, tol: ArrayLike, priors: WeakPriors) -> State:
     """Score the proposal by its statistics, and make the next by the M-steps.
 
     Converged means a gain under `tol` per scene.
     """
     model, estimated = state.proposal, statistics.estimated > 0
-    prior = log_prior(model, statistics.scale)
+    prior = priors.log_prior(model, statistics.scale)
     gain = (statistics.log_prob - state.log_prob).sum() + (prior - state.log_prior)
     stalls = jnp.where(gain >= tol * statistics.scenes, 0, state.stalls + 1)
     # At the optimum, rounding can make a step slightly worse. It is not taken.
@@ -111,7 +108,8 @@ def step(state: State, statistics: Statistics, tol: ArrayLike) -> State:
         (state.model, state.log_prob, state.log_prior),
     )
     converged = stalls >= jnp.where(estimated, _PATIENCE, 1)
-    return State(best, m_step(model, statistics), log_prob, prior, stalls, estimated, converged)
+    proposal = priors.m_step(model, statistics)
+    return State(best, proposal, log_prob, prior, stalls, estimated, converged)
 
 
 def iterate(
@@ -119,17 +117,18 @@ def iterate(
     data: Data,
     iterations: ArrayLike,
     tol: ArrayLike,
-    method: Exact | Known = Exact(),  # noqa: B008
+    method: Exact | Known,
+    priors: WeakPriors,
 ) -> tuple[State, Float[Array, "CHUNK"]]:
     """Step until converged, `iterations` times at most. The objectives end in NaN padding."""
 
     def objective(model: Constellation) -> Array:
-        return log_likelihood(model, method, data) + log_prior(model, data.scale)
+        return log_likelihood(model, method, data) + priors.log_prior(model, data.scale)
 
     def body(carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
         state, history, i = carry
-        state = step(state, _statistics(state.proposal, method, data), tol)
-        state = state._replace(proposal=ascend(objective, state.proposal))
+        state = step(state, batch_statistics(state.proposal, method, data), tol, priors)
+        state = state._replace(proposal=ascend(objective, priors.loose(state.proposal)))
         return state, history.at[i].set(state.log_prob.sum() + state.log_prior), i + 1
 
     history = jnp.full(CHUNK, jnp.nan, state.log_prior.dtype)
@@ -141,17 +140,18 @@ def iterate(
     return state, history
 
 
-def log_prior(model: Constellation, scale: Scale) -> Array:
-    return jnp.asarray(sum(c.log_prior(scale) for c in model.components), float)
+def log_probs(model: Constellation, method: Any, data: Data) -> Float[Array, "I"]:
+    """Of each scene, and 0 for padding."""
+    log_ratio = method.evidence(model.potentials(data), data.plan).log_ratio
+    return (log_ratio + model.clutter_log_prob(data)) * data.scene_weight
 
 
 def log_likelihood(model: Constellation, method: Any, data: Data) -> Array:
-    log_ratio = method.evidence(model.potentials(data), data.plan).log_ratio
-    return ((log_ratio + model.clutter_log_prob(data)) * data.scene_weight).sum()
+    return log_probs(model, method, data).sum()
 
 
 @wide_jit
-def _statistics(model: Constellation, method: Any, data: Data) -> Statistics:
+def batch_statistics(model: Constellation, method: Any, data: Data) -> Statistics:
     """One batch's statistics, read off the gradient of log R."""
 
     def log_ratio(potentials: Potentials) -> tuple[Array, Evidence]:

@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -16,6 +16,7 @@ from cmodel_jax.learning.alignment import aligned_shapes
 from cmodel_jax.learning.checkpoint import Checkpoint
 from cmodel_jax.learning.runs import Run, Runner, is_exact
 from cmodel_jax.learning.starts import Covariance, Family, draw_shapes, spread
+from cmodel_jax.learning.weak_priors import WEAK_PRIORS, WeakPriors
 from cmodel_jax.model.choice import Method
 from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import Constellation, number_parts
@@ -24,8 +25,12 @@ from cmodel_jax.model.planning import each_batch
 from cmodel_jax.model.shape import Invariance
 from cmodel_jax.scenes import Scenes
 
+if TYPE_CHECKING:
+    from cmodel_jax.bayes.priors import Priors
+
 # Restarts see no more of the data than this.
 _SAMPLE_SCENES, _SAMPLE_POINTS = 2000, 1_000_000
+_FAR_SPREADS = 1000
 
 
 class Schedule(NamedTuple):
@@ -40,7 +45,7 @@ _FEW_PARTS, _MANY_PARTS = Schedule(32, 24, 6), Schedule(4, 6, 1)
 
 
 class FitResult(NamedTuple):
-    """`history` is the objective at each iteration: the log likelihood plus a weak log prior."""
+    """`history` is the objective at each iteration: the log likelihood plus the log prior."""
 
     model: Constellation
     history: Float[np.ndarray, "iterations"]
@@ -57,6 +62,7 @@ def fit(
     presence: Literal["independent", "joint"] = "independent",
     covariance: Covariance = "full",
     method: Method = "auto",
+    priors: "Priors | None" = None,
     init: Constellation | None = None,
     n_init: int | None = None,
     max_iter: int = 1000,
@@ -74,6 +80,7 @@ def fit(
     key : for drawing the starts; seed 0 if not given
     covariance : "full", "diagonal", or "star" with part 0 as the landmark
     method : as in `log_ratio`, but where "auto" would search, each E-step takes one small sample
+    priors : `cm.bayes.Priors`, which make the result the posterior's mode
     init : a model to start from instead, whose part types and components are kept
     n_init : the number of starts: by default 32 if the sum is exact, and otherwise 4
     max_iter : a `ConvergenceWarning` is raised if the best run has not converged by then
@@ -98,17 +105,25 @@ def fit(
         n_init,
         tol,
         min(max_iter, _FEW_PARTS.trial),
+        priors and priors.fingerprint(),
     )
     if init is None:
         require(part_types is not None, "give part_types, or a model as init")
+        presence = "joint" if priors and priors.need_a_table else presence
         family = Family(
             *number_parts(part_types, sample.type_names), invariance, presence, covariance
         )
         saved = Checkpoint(checkpoint, sample, (family, seed, settings))
-        run = _restarts(
-            to_unit_spread(sample, family), family, method, n_init, max_iter, tol, rng, saved
-        )
-        result = from_unit_spread(result_of(run, warn=is_whole), sample, family)
+        own = to_unit_spread(sample, family)
+        models, (starts, trial, finalists) = _starts(own, family, method, n_init, rng)
+        if priors:  # they are in the scenes' own units
+            own, models = sample, _in_own_units(models, sample, family)
+        bound = _bind(priors, models[0], sample)
+        models = bound.starts(models)
+        runner = Runner.of(models[0], own, method, tol, 100 * starts, saved, bound)
+        runs = runner.advance(runner.begin(models), min(trial, max_iter), "trial")
+        result = result_of(runner.advance(runs[:finalists], max_iter, "final")[0], warn=is_whole)
+        result = result if priors else from_unit_spread(result, sample, family)
         if is_whole:
             return result
         init = result.model
@@ -116,7 +131,9 @@ def fit(
         same = part_types is None or number_parts(part_types, init.type_names)[0] == init.part_types
         require(same, "part_types differ from those of init")
         saved = Checkpoint(checkpoint, sample, (init.part_types, jax.tree.leaves(init), settings))
-    return result_of(Runner.of(init, scenes, method, tol, max_iter, saved).finish([init], max_iter))
+    bound = _bind(priors, init, sample)
+    runner = Runner.of(init, scenes, method, tol, max_iter, saved, bound)
+    return result_of(runner.finish(bound.starts([init]), max_iter))
 
 
 def result_of(run: Run, warn: bool = True) -> FitResult:
@@ -148,29 +165,46 @@ def _sample(scenes: Scenes | Iterable[Scenes], rng: np.random.Generator) -> tupl
     return scenes[np.sort(rng.choice(len(scenes), size, replace=False))], False
 
 
-def _restarts(
-    scenes: Scenes,
-    family: Family,
-    method: Method,
-    n_init: int | None,
-    max_iter: int,
-    tol: float,
-    rng: np.random.Generator,
-    saved: Checkpoint,
-) -> Run:
+def _bind(priors: "Priors | None", model: Constellation, scenes: Scenes) -> WeakPriors:
+    return priors.for_em(model, scenes) if priors else WEAK_PRIORS
+
+
+def _starts(
+    scenes: Scenes, family: Family, method: Method, n_init: int | None, rng: np.random.Generator
+) -> tuple[list[Constellation], Schedule]:
     data = data_without_plan(scenes, family.part_types)
     size = len(family.part_types) * scenes.dims
     plain = family.start(np.zeros(size).reshape(-1, scenes.dims), np.eye(size), data)  # type: ignore[arg-type]
     few = is_exact(plain, scenes, method, 100 * _FEW_PARTS.starts)
-    starts, trial, finalists = _FEW_PARTS if few else _MANY_PARTS
-    shapes = (draw_shapes if few else aligned_shapes)(scenes, family, n_init or starts, rng)
+    schedule = _FEW_PARTS if few else _MANY_PARTS
+    shapes = (draw_shapes if few else aligned_shapes)(
+        scenes, family, n_init or schedule.starts, rng
+    )
     models = [
         eqx.tree_at(lambda m: m.shape, plain, family.shape(*pair))
         for pair in zip(*shapes, strict=True)
     ]
-    runner = Runner.of(models[0], scenes, method, tol, 100 * starts, saved)
-    runs = runner.advance(runner.begin(models), min(trial, max_iter), "trial")
-    return runner.advance(runs[:finalists], max_iter, "final")[0]
+    return models, schedule
+
+
+def _in_own_units(
+    models: list[Constellation], scenes: Scenes, family: Family
+) -> list[Constellation]:
+    """Starts for `to_unit_spread(scenes)`, moved to the scenes' own coordinates."""
+    unit, zero = spread(scenes), (family.invariance == "none") * scenes.points.mean(0)
+    require(
+        np.abs(zero).max() < _FAR_SPREADS * unit,
+        "priors are in float32, which blurs absolute positions this far from zero: subtract an"
+        " origin from the points",
+    )
+
+    def moved(model: Any) -> Constellation:
+        mean, second = map(np.asarray, jax.tree.leaves(model.shape))
+        leaves = (mean * unit + zero).astype(mean.dtype), second * unit**2
+        shape = jax.tree.unflatten(jax.tree.structure(model.shape), leaves)
+        return _with_shape(model, shape, scenes.dims * math.log(unit))
+
+    return list(map(moved, models))
 
 
 def to_unit_spread(scenes: Scenes, family: Family) -> Scenes:
@@ -190,8 +224,12 @@ def from_unit_spread(result: FitResult, scenes: Scenes, family: Family) -> FitRe
     shape = family.shape(
         mean * unit + (family.invariance == "none") * scenes.points.mean(0), cov * unit**2
     )
-    log_area = fitted.clutter.log_area + scenes.dims * math.log(unit)
     return result._replace(
-        model=eqx.tree_at(lambda m: (m.shape, m.clutter.log_area), fitted, (shape, log_area)),
+        model=_with_shape(fitted, shape, scenes.dims * math.log(unit)),
         history=result.history - scenes.points.size * math.log(unit),
     )
+
+
+def _with_shape(model: Any, shape: Any, log_unit_area: float) -> Constellation:
+    log_area = model.clutter.log_area + log_unit_area
+    return eqx.tree_at(lambda m: (m.shape, m.clutter.log_area), model, (shape, log_area))

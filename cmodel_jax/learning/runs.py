@@ -17,7 +17,8 @@ from cmodel_jax.inference.pruned import Search
 from cmodel_jax.inference.xla import wide_jit
 from cmodel_jax.learning import em
 from cmodel_jax.learning.checkpoint import Checkpoint
-from cmodel_jax.learning.gradient import ascend_on_host, has_loose_parts
+from cmodel_jax.learning.gradient import ascend_on_host
+from cmodel_jax.learning.weak_priors import WEAK_PRIORS, WeakPriors
 from cmodel_jax.model.choice import Method, choose_method, exact_work, part_counts
 from cmodel_jax.model.component import as_floats, require
 from cmodel_jax.model.constellation import Constellation
@@ -32,9 +33,11 @@ _LOOP_WORK = 1e9  # hypotheses: beyond this, a step is long enough to be driven 
 # EM needs the sum over scenes, in which the errors of one unbiased sample each average out.
 _ONE_SAMPLE = Search(budget=0, samples=1, lanes=64)
 
-_iterate_all = wide_jit(jax.vmap(em.iterate, in_axes=(0, None, None, None, None)))
+_iterate_all = wide_jit(jax.vmap(em.iterate, in_axes=(0, None, None, None, None, None)))
 _value_and_grad = wide_jit(jax.value_and_grad(em.log_likelihood, allow_int=True))
-_prior_and_grad = jax.jit(jax.value_and_grad(em.log_prior, allow_int=True))
+_prior_and_grad = jax.jit(
+    jax.value_and_grad(lambda model, priors, scale: priors.log_prior(model, scale), allow_int=True)
+)
 
 
 class Run(NamedTuple):
@@ -70,6 +73,7 @@ class Runner:
         tol: float,
         reuse: int,
         saved: Checkpoint,
+        priors: WeakPriors,
     ) -> "Runner":
         """For models like this one, and about `reuse` steps in all."""
         if isinstance(scenes, Scenes) and scenes.mesh is None:
@@ -79,23 +83,28 @@ class Runner:
             if is_small and is_exact(model, scenes, method, reuse):
                 layout = lay_out([model.renumber(scenes)], model.part_types, reuse=reuse)
                 (data,) = model.plan(scenes, layout=layout).batches
-                return cls.in_one_program(data, tol, Exact(), saved)
+                return cls.in_one_program(data, tol, Exact(), saved, priors)
 
         plans = functools.partial(plans_for_learning, scenes=scenes, method=method, reuse=reuse)
 
         def iterate(runs: list[Run], _: int) -> list[Run]:
-            return [_step_on_host(run, plans, tol) for run in runs]
+            return [_step_on_host(run, plans, tol, priors) for run in runs]
 
         return cls(iterate, 1, False, saved)
 
     @classmethod
     def in_one_program(
-        cls, data: Data, tol: float, method: Exact | em.Known, saved: Checkpoint | None = None
+        cls,
+        data: Data,
+        tol: float,
+        method: Exact | em.Known,
+        saved: Checkpoint | None = None,
+        priors: WeakPriors = WEAK_PRIORS,
     ) -> "Runner":
         def iterate(runs: list[Run], most: int) -> list[Run]:
             states = jax.tree.map(lambda *leaves: np.stack(leaves), *(run.state for run in runs))
             states, values = jax.device_get(
-                _iterate_all(states, data, min(most, em.CHUNK), tol, method)
+                _iterate_all(states, data, min(most, em.CHUNK), tol, method, priors)
             )
             return [
                 Run(
@@ -143,7 +152,10 @@ class Runner:
 
 
 def _step_on_host(
-    run: Run, plans: Callable[[Constellation], Iterator[PlannedScenes]], tol: float
+    run: Run,
+    plans: Callable[[Constellation], Iterator[PlannedScenes]],
+    tol: float,
+    priors: WeakPriors,
 ) -> Run:
     state, model = run.state, run.state.proposal
     statistics, _ = em.sum_statistics(model, plans(model))
@@ -153,16 +165,19 @@ def _step_on_host(
         state.log_prob.shape == statistics.log_prob.shape,
         f"the batches held {len(state.log_prob)} scenes before, and {len(statistics.log_prob)} now",
     )
-    state = jax.device_get(em.step(state, statistics, tol))
+    state = jax.device_get(em.step(state, statistics, tol, priors))
 
     def value_and_grad(candidate: Constellation) -> tuple[Any, Constellation]:
-        total = _prior_and_grad(candidate, statistics.scale)
+        total = _prior_and_grad(candidate, priors, statistics.scale)
         for planned in plans(candidate):
-            total = jax.tree.map(lambda *a: sum(a), total, *planned.map(_value_and_grad, candidate))
+            total = jax.tree.map(_add, total, *planned.map(_value_and_grad, candidate))
         return total
 
-    if has_loose_parts(model):
-        state = state._replace(
-            proposal=jax.device_get(ascend_on_host(value_and_grad, state.proposal))
-        )
+    proposal = ascend_on_host(value_and_grad, priors.loose(state.proposal))
+    state = state._replace(proposal=jax.device_get(proposal))
     return Run(state, np.append(run.history, state.log_prob.sum(dtype=float) + state.log_prior))
+
+
+def _add(*gradients: Any) -> Any:
+    """A component's integer arrays have gradients that cannot be added."""
+    return gradients[0] if gradients[0].dtype == jax.dtypes.float0 else sum(gradients)

@@ -72,14 +72,17 @@ def select_parts(
     return Selection(model, chosen.score)
 
 
-def search(trials: Trials, strategy: Strategy, shortlist: int, more: int = 0) -> Trial:
+def search(
+    trials: Trials, strategy: Strategy, shortlist: int, larger: Trials | None = None
+) -> Trial:
     """The best choice that the strategy finds, with EM run for longer.
 
-    It then gains `more` parts, one at a time, which costs far less than a search over them all.
+    It then grows to the size of `larger` a part at a time, which costs far less than a search.
     """
     require(strategy in STRATEGIES, f"strategy is {strategy!r}, not one of {list(STRATEGIES)}")
     parts, types = len(trials.family.part_types), np.unique(trials.train.types).tolist()
-    total = parts + more
+    total = len((larger or trials).family.part_types)
+    more = total - parts
     require(total <= len(types), f"{total} parts cannot be chosen from {len(types)} types")
     rounds = (1 if strategy == "best-individual" else 2 * parts + 1) + more
     with bar("Choosing parts", rounds) as advance:
@@ -92,7 +95,7 @@ def search(trials: Trials, strategy: Strategy, shortlist: int, more: int = 0) ->
         singles = evaluate([(t,) for t in types], None)
         ranked = sorted(singles, key=lambda trial: -trial.score)[: max(shortlist, total)]
         best = STRATEGIES[strategy](evaluate, ranked, parts)
-        trials = trials.with_parts(total) if more else trials
+        trials = larger or trials
         for _ in range(more):
             best = _add_best(evaluate, ranked[: max(shortlist * 2 // 3, total)], best.types, best)
     (best,) = trials([best.types], best, CHUNK)

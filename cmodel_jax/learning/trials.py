@@ -4,7 +4,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +13,22 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from scipy.spatial.distance import pdist
 from scipy.special import expit
 
-from cmodel_jax.inference.exact import log_evidence
+from cmodel_jax.inference.exact import Exact, log_evidence
 from cmodel_jax.inference.xla import wide_jit
 from cmodel_jax.learning import em
 from cmodel_jax.learning.criteria import draw_both_classes, error_from_samples
 from cmodel_jax.learning.starts import Family, likely_offset, spread
+from cmodel_jax.learning.weak_priors import WEAK_PRIORS, WeakPriors
 from cmodel_jax.model.attributes import Attributes, GaussianAttributes
 from cmodel_jax.model.clutter import PoissonClutter
 from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import Constellation
-from cmodel_jax.model.data import Data, Layout, lay_out, pack
+from cmodel_jax.model.data import Data, Layout, data_without_plan, lay_out, pack
 from cmodel_jax.parallel import thread_map
 from cmodel_jax.scenes import Scenes
+
+if TYPE_CHECKING:
+    from cmodel_jax.bayes.priors import Priors
 
 Criterion = Literal["auc", "e_opt"]
 
@@ -60,6 +64,7 @@ class Trials:
         criterion: Criterion,
         min_distance: float,
         key: PRNGKeyArray,
+        priors: "Priors | None" = None,
     ) -> None:
         require(parts > 0, "a model needs at least one part")
         require(criterion in ("auc", "e_opt"), f"criterion is {criterion!r}, not 'auc' or 'e_opt'")
@@ -67,16 +72,14 @@ class Trials:
         self.test = Scenes.concatenate([validation, background])
         self.family, self.width = Family(tuple(range(parts))), spread(train)
         self.criterion, self.min_distance, self.key = criterion, min_distance, key
+        self.priors: WeakPriors = WEAK_PRIORS
+        if priors:
+            self.priors = bind_to_parts(priors, parts, train)
         self.layouts: dict[str, Layout] = {}
         self.lock = threading.Lock()
         for role, scenes in (("train", self.train), ("test", self.test)):
             ceiling = [_most_crowded(scenes, parts)]
             self.layouts[role] = lay_out(ceiling, self.family.part_types, reuse=5000)
-
-    def with_parts(self, parts: int) -> "Trials":
-        validation, background = self.test[: self.n_positive], self.test[self.n_positive :]
-        settings = self.criterion, self.min_distance, self.key
-        return Trials(self.train, validation, background, parts, *settings)
 
     def __call__(
         self,
@@ -102,7 +105,9 @@ class Trials:
         train = self._stack("train", scenes)
         test = self._stack("test", [self.test.of_types(choice) for choice in choices])
         models, histories, log_ratios = jax.device_get(
-            _fit_and_test(self.family, means, covs, train, test, self.n_positive, iterations)
+            _fit_and_test(
+                self.family, self.priors, means, covs, train, test, self.n_positive, iterations
+            )
         )
         each = [jax.tree.map(lambda leaf, i=i: leaf[i], models) for i in range(len(choices))]
         positive, negative = np.split(log_ratios[:, : len(self.test)], [self.n_positive], 1)
@@ -160,6 +165,14 @@ def smooth_auc(positive: np.ndarray, negative: np.ndarray) -> float:
     return float(expit((positive[:, None] - negative) / _AUC_WIDTH).mean())
 
 
+def bind_to_parts(priors: "Priors", parts: int, scenes: Scenes) -> WeakPriors:
+    """For the models of a trial, whose part f has type f."""
+    family, one_type = Family(tuple(range(parts))), replace(scenes, types=scenes.types * 0)
+    data = data_without_plan(one_type[:1], family.part_types, parts)
+    mean = jnp.zeros((parts, scenes.dims))
+    return priors.for_em(family.start(mean, jnp.eye(mean.size), data), one_type)
+
+
 def clutter_of(model: Constellation, background: Data) -> tuple[PoissonClutter, Attributes | None]:
     """The model's clutter and attributes, with the clutter's side fitted to the background."""
     attributes = model.attributes
@@ -187,6 +200,7 @@ def _stacked(items: list) -> Any:
 @partial(wide_jit, static_argnums=0)
 def _fit_and_test(
     family: Family,
+    priors: WeakPriors,
     means: Array,
     covs: Array,
     train: Data,
@@ -197,8 +211,9 @@ def _fit_and_test(
     """Fit a batch of models, and score `test`, whose scenes after the positives are background."""
 
     def fit(mean: Array, cov: Array, train: Data, test: Data) -> tuple[Constellation, Array]:
-        state = em.start(family.start(mean, cov, train), len(train.counts))
-        state, history = em.iterate(state, train, iterations, 1e-3)
+        (start,) = priors.starts([family.start(mean, cov, train)])
+        state = em.start(start, len(train.counts))
+        state, history = em.iterate(state, train, iterations, 1e-3, Exact(), priors)
         weight = test.scene_weight * (jnp.arange(len(test.counts)) >= positives)
         background = replace(
             test,
@@ -207,7 +222,8 @@ def _fit_and_test(
             point_weight=test.point_weight * weight[test.scene],
         )
         clutter, attributes = clutter_of(state.proposal, background)
-        return replace(state.proposal, clutter=clutter, attributes=attributes), history
+        model = replace(state.proposal, clutter=clutter, attributes=attributes)
+        return priors.with_background(model, background), history
 
     models, histories = jax.vmap(fit)(means, covs, train, test)
     return models, histories, _log_ratios(models, test)

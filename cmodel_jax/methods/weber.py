@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -20,6 +20,9 @@ from cmodel_jax.vision.detector import TemplateDetector
 from cmodel_jax.vision.forstner import forstner_points
 from cmodel_jax.vision.images import Source, read_image, rescale
 from cmodel_jax.vision.vocabulary import cluster_patches, patches_at
+
+if TYPE_CHECKING:
+    from cmodel_jax.bayes.priors import Priors
 
 MAX_PARTS = 7
 
@@ -39,6 +42,7 @@ def learn(
     background: Sequence[Source],
     *,
     seed: int = 0,
+    priors: "Priors | None" = None,
     parts: int = MAX_PARTS,
     patch_sizes: Sequence[int] = (11, 15),
     high_pass: float | None = None,
@@ -90,16 +94,18 @@ def learn(
         jobs = list(zip(positives, rng.uniform(*sizes, len(positives)), strict=True))
         return Scenes.concatenate(_each("Correlating", lambda job: detector(rescale(*job)), jobs))
 
-    trials = Trials(
+    sets = (
         detect(_TRAINING_SCALES),
         Scenes.concatenate([detect((1, 1)), detect(_VALIDATION_SCALES)]),
         detector.to_scenes(clutter, [image.shape for image in negatives]),
-        min(parts, _SEARCHED_PARTS),
-        criterion,
-        _MIN_DISTANCE * max(patch_sizes),
-        jax.random.key(seed),
     )
-    best = search(trials, strategy, _SHORTLIST, max(parts - _SEARCHED_PARTS, 0))
+    settings = criterion, _MIN_DISTANCE * max(patch_sizes), jax.random.key(seed)
+    trials = Trials(*sets, parts, *settings, priors)
+    if parts <= _SEARCHED_PARTS:
+        best = search(trials, strategy, _SHORTLIST)
+    else:
+        smaller = Trials(*sets, _SEARCHED_PARTS, *settings, priors and priors.for_any_size())
+        best = search(smaller, strategy, _SHORTLIST, trials)
     detector = replace(detector, chosen=best.types)
     return Recognizer(
         "weber", detector, best.model, max_side, tuple(scales), *_calibrate(best), best.history

@@ -9,7 +9,6 @@ import numpy as np
 from jax.scipy.stats import norm
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from cmodel_jax.inference.plan import round_up
 from cmodel_jax.model.component import Component, Statistics, as_floats, concrete, require
 from cmodel_jax.model.data import Data, Scale
 
@@ -25,11 +24,11 @@ class Attributes(Component):
     @abc.abstractmethod
     def log_clutter_density(self, data: Data) -> Float[Array, "N"]: ...
 
-    @abc.abstractmethod
     def sample(
-        self, key: PRNGKeyArray, types: Int[np.ndarray, "N"], part: Int[np.ndarray, "N"]
-    ) -> Float[np.ndarray, "N A"]:
+        self, key: PRNGKeyArray, types: Int[Array, "N"], part: Int[Array, "N"]
+    ) -> Float[Array, "N A"]:
         """Attributes for points of these types. `part` is -1 for clutter."""
+        raise NotImplementedError(f"{type(self).__name__} has no sample method")
 
 
 class GaussianAttributes(Attributes):
@@ -59,11 +58,10 @@ class GaussianAttributes(Attributes):
         mean, std = self.clutter_mean[data.types], self.clutter_std[data.types]
         return norm.logpdf(data.attributes, mean, std).sum(1)
 
-    def sample(self, key: PRNGKeyArray, types: np.ndarray, part: np.ndarray) -> np.ndarray:
-        row = np.where(part < 0, len(self.part_mean) + types, part)
-        mean, std = (np.asarray(table)[row] for table in self._rows())
-        noise = jax.random.normal(key, (round_up(len(row), 1024, 1), mean.shape[1]))
-        return mean + std * np.asarray(noise)[: len(row)]
+    def sample(self, key: PRNGKeyArray, types: Array, part: Array) -> Array:
+        row = jnp.where(part < 0, len(self.part_mean) + types, part)
+        mean, std = (table[row] for table in self.rows())
+        return mean + std * jax.random.normal(key, mean.shape)
 
     @classmethod
     def of_types(cls, data: Data, part_types: np.ndarray) -> "GaussianAttributes":
@@ -75,19 +73,20 @@ class GaussianAttributes(Attributes):
 
     def totals(self, data: Data, marginals: Array) -> tuple[Array, ...]:
         unclaimed = jnp.maximum(data.point_weight - marginals.sum(0), 0)
-        return _sums(data, jnp.concatenate([marginals, _of_type(data) * unclaimed]), *self._rows())
+        return _sums(data, jnp.concatenate([marginals, _of_type(data) * unclaimed]), *self.rows())
 
     def m_step(self, statistics: Statistics) -> "GaussianAttributes":
-        mean, std = _estimate(statistics.totals, *self._rows(), statistics.scale)
+        mean, std = _estimate(statistics.totals, *self.rows(), statistics.scale)
         parts = len(self.part_mean)
         return GaussianAttributes(mean[:parts], std[:parts], mean[parts:], std[parts:])
 
     def log_prior(self, scale: Scale) -> Array:
-        mean, std = self._rows()
+        mean, std = self.rows()
         mean, std = (mean - scale.attribute_mean) / scale.attribute_std, std / scale.attribute_std
         return -_PRIOR_POINTS * (jnp.log(std) + (1 + mean**2) / (2 * std**2)).sum()
 
-    def _rows(self) -> tuple[Float[Array, "F+T A"], Float[Array, "F+T A"]]:
+    def rows(self) -> tuple[Float[Array, "F+T A"], Float[Array, "F+T A"]]:
+        """The means and the deviations, of the parts and then of each type's clutter."""
         mean = jnp.concatenate([self.part_mean, self.clutter_mean])
         return mean, jnp.concatenate([self.part_std, self.clutter_std])
 

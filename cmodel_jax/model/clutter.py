@@ -10,7 +10,6 @@ import numpy as np
 from jax.scipy.special import gammaln
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from cmodel_jax.inference.plan import round_up
 from cmodel_jax.inference.xla import is_traced
 from cmodel_jax.model.component import (
     PSEUDO_COUNT,
@@ -24,7 +23,7 @@ from cmodel_jax.model.data import Data, Scale
 
 
 class Clutter(Component):
-    """A point process for each type."""
+    """A point process for each type. It is Poisson unless a subclass says otherwise."""
 
     @property
     @abc.abstractmethod
@@ -35,18 +34,29 @@ class Clutter(Component):
         """The log of the expected number of points per unit area, at each point."""
 
     @abc.abstractmethod
+    def log_mean_counts(self, log_area: Float[Array, "I"]) -> Float[Array, "#I T"]:
+        """The log of the intensity's integral over scenes of these areas."""
+
     def log_prob(self, data: Data) -> Float[Array, "I"]:
         """The log density of each scene as pure clutter."""
+        counts = jnp.exp(self.log_mean_counts(data.log_area)) + gammaln(data.counts + 1)
+        return self._log_intensities(data) - counts.sum(1)
 
-    @abc.abstractmethod
-    def sample(
-        self, key: PRNGKeyArray, extent: Float[np.ndarray, "I D"]
-    ) -> tuple[Int[np.ndarray, "I T"], Float[np.ndarray, "N D"]]:
-        """Counts, and positions from the scene's origin in order of scene and then type."""
+    def sample_counts(self, key: PRNGKeyArray, log_area: Float[Array, "I"]) -> Int[Array, "I T"]:
+        mean = jnp.exp(self.log_mean_counts(log_area))
+        return jax.random.poisson(key, mean, (len(log_area), self.n_types))
+
+    def sample_places(self, key: PRNGKeyArray, types: Int[Array, "N"], dims: int) -> Array:
+        """(N, D) positions for points of these types, as fractions of the scene's extent."""
+        raise NotImplementedError(f"{type(self).__name__} has no sample_places method")
 
     def log_count_terms(self, data: Data, part_types: tuple[int, ...]) -> Array | None:
         """An (I, 2**F) correction for the points that each pattern takes; None if Poisson."""
         return None
+
+    def _log_intensities(self, data: Data) -> Float[Array, "I"]:
+        terms = self.log_intensity(data) * data.point_weight
+        return jax.ops.segment_sum(terms, data.scene, len(data.counts))
 
 
 class PoissonClutter(Clutter):
@@ -84,17 +94,11 @@ class PoissonClutter(Clutter):
         log_area = data.log_area[data.scene] if self.log_area is None else self.log_area
         return jnp.log(self.counts)[data.types] - log_area
 
-    def log_prob(self, data: Data) -> Array:
-        log_mean = jnp.log(self.counts) + self._log_exposure(data.log_area)[:, None]
-        log_intensity = log_mean - data.log_area[:, None]
-        return (data.counts * log_intensity - jnp.exp(log_mean) - gammaln(data.counts + 1)).sum(1)
+    def log_mean_counts(self, log_area: Array) -> Array:
+        return jnp.log(self.counts) + self._log_exposure(log_area)[:, None]
 
-    def sample(self, key: PRNGKeyArray, extent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        count_key, position_key = jax.random.split(key)
-        exposure = jnp.exp(self._log_exposure(as_floats(np.log(extent).sum(1))))
-        counts = np.asarray(jax.random.poisson(count_key, exposure[:, None] * self.counts))
-        unit = jax.random.uniform(position_key, (round_up(counts.sum(), 1024, 1), extent.shape[1]))
-        return counts, np.asarray(unit)[: counts.sum()] * np.repeat(extent, counts.sum(1), 0)
+    def sample_places(self, key: PRNGKeyArray, types: Array, dims: int) -> Array:
+        return jax.random.uniform(key, (len(types), dims))
 
     def totals(self, data: Data, marginals: Array) -> tuple[Array, Array]:
         exposure = jnp.exp(self._log_exposure(data.log_area)) * data.scene_weight
@@ -109,6 +113,11 @@ class PoissonClutter(Clutter):
 
     def log_prior(self, scale: Scale) -> Array:
         return PSEUDO_COUNT * jnp.log(self.counts).sum()
+
+    def _log_intensities(self, data: Data) -> Array:
+        if type(self).log_intensity is not PoissonClutter.log_intensity:
+            return super()._log_intensities(data)
+        return (data.counts * (self.log_mean_counts(data.log_area) - data.log_area[:, None])).sum(1)
 
     def _log_exposure(self, log_area: Array) -> Array:
         return jnp.zeros_like(log_area) if self.log_area is None else log_area - self.log_area

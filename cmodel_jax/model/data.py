@@ -50,6 +50,7 @@ class Data(eqx.Module):
     """
 
     points: Float[Array, "N D"]  # from the scene's centre
+    places: Float[Array, "N D"]  # from the scene's origin, as fractions of its extent
     types: Int[Array, "N"]
     attributes: Float[Array, "N A"]
     scene: Int[Array, "N"]
@@ -136,6 +137,7 @@ def pack(
     typical = log_area.mean() if len(scenes) else 0
     return Data(
         points=pad(scenes.points - centres[scene], layout.points),
+        places=pad((scenes.points - scenes.origin[scene]) / scenes.extent[scene], layout.points),
         types=pad(scenes.types * known, layout.points, np.int32),
         attributes=pad(scenes.attributes, layout.points),
         scene=pad(scene, layout.points, np.int32),

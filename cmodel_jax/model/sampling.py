@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from cmodel_jax.inference.plan import round_up
+from cmodel_jax.model.component import as_floats
 from cmodel_jax.scenes import Scenes, ranks
 
 if TYPE_CHECKING:
@@ -24,10 +25,13 @@ def sample_scenes(
     clutter_key, object_key, attribute_key, order_key = jax.random.split(key, 4)
     n = len(extent)
 
-    counts, clutter = model.clutter.sample(clutter_key, extent)
+    count_key, place_key = jax.random.split(clutter_key)
+    counts = np.asarray(model.clutter.sample_counts(count_key, as_floats(np.log(extent).sum(1))))
     clutter_scene, clutter_type = np.divmod(
         np.repeat(np.arange(counts.size), counts.ravel()), counts.shape[1]
     )
+    places = model.clutter.sample_places(place_key, _padded(clutter_type), extent.shape[1])
+    clutter = np.asarray(places)[: len(clutter_type)] * extent[clutter_scene]
 
     draws = _sample_objects(model, jax.random.split(object_key, round_up(n, 16)))
     present, x, place = (np.asarray(draw)[:n] for draw in draws)
@@ -42,7 +46,7 @@ def sample_scenes(
     points = np.concatenate([clutter + origin[clutter_scene], x[object_scene, object_part]])
 
     # Shuffling each scene makes all hypotheses equally likely.
-    noise = np.asarray(jax.random.bits(order_key, (round_up(len(scene), 1024, 1),)))
+    noise = np.asarray(jax.random.bits(order_key, _padded(scene).shape))
     order = np.lexsort((noise[: len(scene)], scene))
     scene, part, types, points = scene[order], part[order], types[order], points[order]
     sizes = np.bincount(scene, minlength=n)
@@ -51,8 +55,14 @@ def sample_scenes(
 
     attributes = np.zeros((len(scene), 0))
     if model.attributes is not None:
-        attributes = np.asarray(model.attributes.sample(attribute_key, types, part), float)
+        drawn = model.attributes.sample(attribute_key, _padded(types), _padded(part))
+        attributes = np.asarray(drawn, float)[: len(scene)]
     return Scenes(points, types, attributes, sizes, extent, origin, model.type_names), truth
+
+
+def _padded(numbers: np.ndarray) -> Array:
+    """To a size that recurs, so that little is compiled."""
+    return jax.device_put(np.pad(numbers, (0, round_up(len(numbers), 1024, 1) - len(numbers))))
 
 
 @jax.jit

@@ -1,0 +1,108 @@
+"""The priors that a user names."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+
+from cmodel_jax.bayes.covariance import NormalInverseWishart, RoundCovariance
+from cmodel_jax.errors import InputError
+from cmodel_jax.model.component import as_floats, concrete, require
+from cmodel_jax.model.constellation import Constellation
+from cmodel_jax.scenes import Scenes
+
+if TYPE_CHECKING:
+    from cmodel_jax.learning.weak_priors import WeakPriors
+
+_OVERLAPS = {"shape": ("mean", "cov", "std", "correlation"), "cov": ("std", "correlation")}
+
+
+class Priors:
+    """A NumPyro distribution for each named parameter, or an array to hold it fixed.
+
+    Both are broadcast to the parameter's shape. What is not named keeps its default.
+
+    Parameters
+    ----------
+    mean : (F, D), or flat
+    cov : the covariance or its Cholesky factor; the variances if diagonal; or a `RoundCovariance`
+    std, correlation : the covariance in two factors, instead of `cov`
+    shape : a `NormalInverseWishart`, instead of `mean` and `cov`
+    presence : (F,) probabilities, or the flattened table
+    clutter : (T,) mean counts
+    part_mean, part_std, clutter_mean, clutter_std : of Gaussian attributes
+    others : the arrays of your own components, by their fields' names
+    """
+
+    def __init__(self, **named: Any) -> None:
+        self.named: Mapping[str, Any] = {
+            name: _checked(name, prior) for name, prior in named.items() if prior is not None
+        }
+        for name, others in _OVERLAPS.items():
+            for other in self.named.keys() & set(others):
+                require(name not in self.named, f"priors name both {name} and {other}: give one")
+
+    def __bool__(self) -> bool:
+        return bool(self.named)
+
+    def __repr__(self) -> str:
+        kinds = (f"{name}={type(prior).__name__}" for name, prior in self.named.items())
+        return f"Priors({', '.join(kinds)})"
+
+    def replace(self, **named: Any) -> "Priors":
+        """These priors with some changed. None restores a default."""
+        return Priors(**{**self.named, **named})
+
+    @property
+    def need_a_table(self) -> bool:
+        """Whether the prior on presence is one for a joint table."""
+        prior: Any = self.named.get("presence", 0.0)
+        if isinstance(prior, dist.Distribution):
+            return prior.support is dist.constraints.simplex
+        return np.ndim(prior) > 1
+
+    def for_any_size(self) -> "Priors":
+        """Those that suit any number of parts."""
+
+        def is_scalar(prior: Any) -> bool:
+            return all(np.ndim(leaf) == 0 for leaf in jax.tree.leaves(prior)) and (
+                not isinstance(prior, dist.Distribution) or prior.shape() == ()
+            )
+
+        return Priors(**{name: prior for name, prior in self.named.items() if is_scalar(prior)})
+
+    def for_em(self, model: Constellation, scenes: Scenes) -> "WeakPriors":
+        """Bound to models like this one."""
+        from cmodel_jax.bayes.mode import NamedPriors  # which imports this module
+
+        return NamedPriors.of(model, scenes, self)
+
+    def fingerprint(self) -> str:
+        """The same in every process, although the order of a distribution's leaves is not."""
+        digest = hashlib.sha256(repr(sorted((n, type(p)) for n, p in self.named.items())).encode())
+        for name in sorted(self.named):
+            for leaf in sorted(np.asarray(a).tobytes() for a in jax.tree.leaves(self.named[name])):
+                digest.update(leaf)
+        return digest.hexdigest()
+
+
+def _checked(name: str, prior: Any) -> Any:
+    is_joint = isinstance(prior, NormalInverseWishart)
+    require(is_joint == (name == "shape"), "a NormalInverseWishart is the one prior named shape")
+    if isinstance(prior, RoundCovariance):
+        require(name == "cov", f"a RoundCovariance is a prior for cov, not for {name}")
+    if is_joint or isinstance(prior, RoundCovariance):
+        return prior
+    if isinstance(prior, dist.Distribution):
+        require(not prior.is_discrete, f"the prior on {name} is discrete")
+        return prior
+    try:
+        value = as_floats(prior)
+    except (TypeError, ValueError):
+        kind = type(prior).__name__
+        raise InputError(f"the prior on {name} is a {kind}, not a distribution or array") from None
+    concrete(value, name)
+    return value

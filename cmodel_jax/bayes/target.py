@@ -1,0 +1,136 @@
+"""The posterior's density over one unconstrained vector, which the samplers share."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from cmodel_jax.bayes.defaults import default_covariance
+from cmodel_jax.bayes.mode import size_of
+from cmodel_jax.bayes.named import has_standard_shape, is_built_in, is_real, parameters_of
+from cmodel_jax.bayes.parameterisation import Parameterisation, Values
+from cmodel_jax.bayes.priors import Priors
+from cmodel_jax.inference.exact import Exact
+from cmodel_jax.inference.plan import MAX_CELLS
+from cmodel_jax.inference.xla import wide_jit
+from cmodel_jax.learning import em
+from cmodel_jax.learning.fitting import fit
+from cmodel_jax.model import planning
+from cmodel_jax.model.choice import Method, choose_method
+from cmodel_jax.model.component import as_floats, require
+from cmodel_jax.model.constellation import Constellation
+from cmodel_jax.model.data import Data, lay_out
+from cmodel_jax.scenes import Scenes
+
+MAX_PARAMETERS = 2000
+
+_REUSE = 10_000  # gradients, for the choice of a plan
+
+
+class Batch(eqx.Module):
+    """Some of the scenes. Their log densities as clutter keep float32 sums small."""
+
+    data: Data  # with a leading axis, over which the sum loops
+    baseline: Float[Array, "shares I"]
+    weight: Float[Array, ""]  # what makes their likelihood stand for that of all
+
+
+class Target(eqx.Module):
+    """The vector holds steps from the starting model, in rough units of each site's size."""
+
+    sites: Parameterisation
+    start: Constellation
+    method: Any
+
+    def values(self, z: Float[Array, "n"]) -> tuple[Values, Array]:
+        """The sites' values, and the log of the Jacobian's determinant."""
+        free = self.sites.unconstrain(self.sites.values(self.start))
+        steps, sizes = ravel_pytree(free)[1](z), jax.tree.map(size_of, free)
+        values, volume = self.sites.constrain({n: free[n] + sizes[n] * steps[n] for n in free})
+        return values, volume + sum(free[n].size * jnp.log(sizes[n]) for n in free)
+
+    def model(self, z: Float[Array, "n"]) -> Constellation:
+        return self.sites.build(self.start, self.values(z)[0])
+
+    def potential(self, z: Float[Array, "n"], batch: Batch) -> Float[Array, ""]:
+        """Minus the log joint density, less the batch's baseline."""
+        values, volume = self.values(z)
+        model = self.sites.build(self.start, values)
+        scale = jax.tree.map(lambda leaf: leaf[0], batch.data.scale)
+        own = sum(c.log_prior(scale) for c in model.components if not is_built_in(c))
+        fit = (_log_probs(model, self.method, batch.data) - batch.baseline).sum()
+        return -(batch.weight * fit + self.sites.log_prob(values) + volume + own)
+
+    @property
+    def size(self) -> int:
+        free = jax.eval_shape(lambda t: t.sites.unconstrain(t.sites.values(t.start)), self)
+        return sum(leaf.size for leaf in free.values())
+
+
+value_and_grad = wide_jit(jax.value_and_grad(lambda z, target, batch: target.potential(z, batch)))
+
+
+@jax.jit
+def parameters_at(target: Target, z: Float[Array, "draws n"]) -> Values:
+    return jax.lax.map(lambda one: parameters_of(target.model(one)), z)
+
+
+def prepare(
+    scenes: Scenes,
+    part_types: Any,
+    priors: Priors | None,
+    key: PRNGKeyArray,
+    batch_size: int | None,
+    options: dict[str, Any],
+) -> tuple[Target, list[Batch]]:
+    """Run EM with `options`, and freeze a plan of the scenes for its model."""
+    require(isinstance(scenes, Scenes), "a posterior needs Scenes, not a stream or a plan")
+    require(len(scenes), "there are no scenes to fit")
+    priors, init = priors or Priors(), options.get("init")
+    for_em = priors
+    if not priors.named.keys() & {"shape", "cov", "std", "correlation"} and (
+        init is None or has_standard_shape(init)
+    ):  # on a few scenes, EM's own default would collapse
+        for_em = priors.replace(cov=default_covariance(scenes))
+    start = fit(scenes, part_types, key=key, priors=for_em, **options).model
+    start = jax.tree.map(lambda a: as_floats(a) if is_real(a) else a, start)
+
+    scenes = replace(scenes, mesh=None)
+    count = math.ceil(len(scenes) / (batch_size or len(scenes)))
+    order = np.random.default_rng(0).permutation(len(scenes))
+    shares = [scenes[order[i::count]] for i in range(count)] if count > 1 else [scenes]
+    method, plans = _plan(start, scenes, shares, options.get("method", "auto"))
+    target = Target(Parameterisation.of(start, scenes, priors), start, method)
+    require(size := target.size, "the priors hold every parameter fixed")
+    require(size <= MAX_PARAMETERS, f"{size} parameters are over the limit of {MAX_PARAMETERS}")
+    return target, [Batch(jax.device_put(d), _baseline(start, d), as_floats(count)) for d in plans]
+
+
+def _plan(
+    model: Constellation, scenes: Scenes, shares: list[Scenes], method: Method
+) -> tuple[Any, list[Data]]:
+    """The method, and each share's data. They have one layout where they can."""
+    chosen, previous = choose_method(model, scenes, method, None, _REUSE), None
+    if isinstance(chosen, Exact) and len(shares[0]) << len(model.part_types) <= MAX_CELLS:
+        own = [model.renumber(share) for share in shares]
+        previous = lay_out(own, model.part_types, reuse=_REUSE)
+    plans = [planning.plan(model, share, chosen, previous).batches for share in shares]
+    return chosen, [jax.tree.map(lambda *a: np.stack(a), *batches) for batches in plans]
+
+
+def _log_probs(model: Constellation, method: Any, data: Data) -> Float[Array, "shares I"]:
+    if len(data.counts) == 1:
+        return em.log_probs(model, method, jax.tree.map(lambda leaf: leaf[0], data))[None]
+    return jax.lax.map(lambda share: em.log_probs(model, method, share), data)
+
+
+@jax.jit
+def _baseline(model: Constellation, data: Data) -> Array:
+    """The scenes' density as clutter, which is most of their size and needs no sum."""
+    return jax.vmap(lambda share: model.clutter_log_prob(share) * share.scene_weight)(data)
