@@ -21,6 +21,7 @@ from cmodel_jax.vision.images import list_images, read_image
 
 _MARKERS = "osDv^<>p"
 _DISPLAY_SIDE = 1000
+_DRAWS = 40
 
 
 def vocabulary(
@@ -50,43 +51,53 @@ def parts(model: Constellation | Recognizer, ax: Axes | None = None) -> Axes:
     ax, detector = _axes(ax), model.detector if isinstance(model, Recognizer) else None
     model = model.model if isinstance(model, Recognizer) else model
     require(isinstance(model.shape, NormalShape), "only a Gaussian shape can be drawn")
-    assert isinstance(model.shape, NormalShape)
-    mean, cov = np.asarray(model.shape.mean), np.asarray(model.shape.cov)
-    mean, (count, dims) = mean + np.array(model.shape.origin or 0.0), mean.shape
-    if model.shape.invariance == "translation" and count > 1:
-        centring = np.kron(np.eye(count) - 1 / count, np.eye(dims))
-        cov = centring @ cov @ centring
+    mean, blocks = _means_and_blocks(model)
+    count, dims = mean.shape
     presence = np.asarray(model.presence.marginals())
-    for f, t in enumerate(model.part_types):
-        block = cov[f * dims :, f * dims :][: min(dims, 2), : min(dims, 2)]
+    for f, (t, block) in enumerate(zip(model.part_types, blocks, strict=True)):
         name = model.type_names[t] if model.type_names else f"type {t}"
         style = {"label": f"{name}, present {presence[f]:.0%}", **_style(f)}
         if dims == 1:
             ax.errorbar(mean[f, 0], f, xerr=np.sqrt(block[0, 0]), **style)
             continue
         row, column = mean[f, :2]
-        variances, axes = np.linalg.eigh(block)
-        width, height = 2 * np.sqrt(variances.clip(0))
-        angle = np.degrees(np.arctan2(*axes[:, 0]))
-        ax.add_patch(
-            Ellipse((column, row), width, height, angle=angle, fill=False, ec=f"C{f}", lw=2)
-        )
+        ax.add_patch(_ellipse(mean[f], block, ec=f"C{f}", lw=2))
         ax.plot(column, row, **style)
         if detector is not None:
             half = len(detector.templates[t]) / 2
             extent = (column - half, column + half, row + half, row - half)
             image = ax.imshow(detector.templates[t], cmap="gray", extent=extent)
             ax.update_datalim(np.reshape(image.get_extent(), (2, 2)).T)
-    ax.use_sticky_edges = False
-    ax.autoscale()
-    ax.yaxis.set_inverted(True)
-    ax.set_aspect("auto" if dims == 1 else "equal", adjustable="datalim")
-    ax.set_title("Parts, with one standard deviation")
+    _frame(ax, dims, "Parts, with one standard deviation")
     legend = ax.legend(
         fontsize="small", ncols=2 + count // 12, loc="upper center", bbox_to_anchor=(0.5, -0.08)
     )
     for text in legend.get_texts():
         text.set_parse_math(False)
+    return ax
+
+
+def uncertainty(posterior: Any, probability: float = 0.9, ax: Axes | None = None) -> Axes:
+    """The interval of each part's mean in a posterior, over some draws of its ellipse."""
+    require(isinstance(posterior.mode.shape, NormalShape), "only a Gaussian shape can be drawn")
+    ax = _axes(ax)
+    models = [posterior[i] for i in np.linspace(0, len(posterior) - 1, _DRAWS).astype(int)]
+    means, blocks = map(np.array, zip(*map(_means_and_blocks, models), strict=True))
+    ends = posterior.intervals(probability).get("mean", means[:2] - _origin(posterior.mode))
+    low, high = ends + _origin(posterior.mode)
+    for f in range(means.shape[1]):
+        centre, half = (low[f] + high[f]) / 2, (high[f] - low[f]) / 2
+        if means.shape[2] == 1:
+            rows, std = f + np.linspace(-0.3, 0.3, _DRAWS), np.sqrt(blocks[:, f, 0, 0])
+            ax.hlines(rows, means[:, f, 0] - std, means[:, f, 0] + std, f"C{f}", alpha=0.25)
+            ax.errorbar(centre[0], f, xerr=half[0], ecolor="black", **_style(f))
+            continue
+        for mean, block in zip(means[:, f], blocks[:, f], strict=True):
+            ax.add_patch(_ellipse(mean, block, ec=f"C{f}", alpha=0.2))
+        ax.errorbar(centre[1], centre[0], half[0], half[1], ecolor="black", **_style(f))
+    _frame(
+        ax, means.shape[2], f"Draws of one deviation, and {probability:.0%} intervals of the means"
+    )
     return ax
 
 
@@ -167,6 +178,35 @@ def save(figure: Figure, path: str | Path) -> None:
     """Write a figure. An earlier file is replaced only by a complete one."""
     ending = picture_format(path)
     write_atomically(path, lambda file: figure.savefig(file, format=ending))
+
+
+def _origin(model: Constellation) -> np.ndarray:
+    return np.array(model.shape.origin or 0.0)
+
+
+def _means_and_blocks(model: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Each part's mean, and its covariance in the first two dimensions."""
+    mean, cov = np.asarray(model.shape.mean), np.asarray(model.shape.cov)
+    count, dims = mean.shape
+    if model.shape.invariance == "translation" and count > 1:
+        centring = np.kron(np.eye(count) - 1 / count, np.eye(dims))
+        cov = centring @ cov @ centring
+    return mean + _origin(model), np.einsum("fafb->fab", cov.reshape(mean.shape * 2))[:, :2, :2]
+
+
+def _ellipse(mean: np.ndarray, block: np.ndarray, **style: Any) -> Ellipse:
+    variances, axes = np.linalg.eigh(block)
+    width, height = 2 * np.sqrt(variances.clip(0))
+    angle = np.degrees(np.arctan2(*axes[:, 0]))
+    return Ellipse((mean[1], mean[0]), width, height, angle=angle, fill=False, **style)
+
+
+def _frame(ax: Axes, dims: int, title: str) -> None:
+    ax.use_sticky_edges = False
+    ax.autoscale()
+    ax.yaxis.set_inverted(True)
+    ax.set_aspect("auto" if dims == 1 else "equal", adjustable="datalim")
+    ax.set_title(title)
 
 
 def _style(part: int) -> dict[str, Any]:

@@ -44,8 +44,8 @@ class RoundCovariance(eqx.Module):
     """
 
     variance: Float[Array, ""] = eqx.field(converter=as_floats)
-    concentration: Float[Array, ""] = eqx.field(converter=as_floats, default=0.25)
-    weight: Float[Array, ""] = eqx.field(converter=as_floats, default=2.0)
+    concentration: Float[Array, ""] = eqx.field(converter=as_floats, default=0.5)
+    weight: Float[Array, ""] = eqx.field(converter=as_floats, default=4.0)
 
     def __check_init__(self) -> None:
         for name in ("variance", "concentration", "weight"):
@@ -128,6 +128,10 @@ def trace_and_log_det(cov: Array, scatter: Array | None = None) -> tuple[Array, 
     return einsum("ab,bc,ac->", inverse, scatter, inverse), 2 * log_root
 
 
+def cholesky(cov: Array) -> Array:
+    return jnp.triu(whiten(cov, cov)[0]).T
+
+
 def observed_basis(shape: Any) -> Float[np.ndarray, "P F*D"]:
     """Orthonormal rows that span what a shape's likelihood sees of `mean.ravel()`."""
     parts, dims = shape.mean.shape
@@ -159,7 +163,7 @@ class UnitTriangular(dist.transforms.ParameterFreeTransform):
         return einsum("ab,cb->ac", factor, factor)
 
     def _inverse(self, y: Any) -> Array:
-        factor = whiten(y, y)[0].T
+        factor = cholesky(y)
         std = jnp.diag(factor)
         return jnp.concatenate([jnp.log(std), (factor / std)[np.tril_indices(len(y), -1)]])
 

@@ -65,14 +65,14 @@ def nuts(
         return _begin(start, chain_key, settings)
 
     states = list(map(begin, keys))
-    # Compiled once here, and not by every thread.
-    advance = _advance.on_one_thread.lower(target, batch, frame, states[0], 0, settings).compile()  # type: ignore[attr-defined]
+    advance = _advance.on_one_thread  # type: ignore[attr-defined]
+    advance(target, batch, frame, states[0], 0, settings)  # compiled once, not by every thread
 
     def run(state: HMCState) -> tuple[np.ndarray, np.ndarray]:
         chunks = []
         for done in range(0, warmup + draws, _CHUNK):
             count = min(_CHUNK, warmup + draws - done)
-            state, chunk = advance(target, batch, frame, state, count)
+            state, chunk = advance(target, batch, frame, state, count, settings)
             chunks.append([np.asarray(a)[:count] for a in chunk])
             tick(count)
         z, diverging = (np.concatenate(each)[warmup:] for each in zip(*chunks, strict=True))

@@ -13,7 +13,7 @@ from cmodel_jax.parallel import thread_map
 
 Potential = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
-_FIRST_WIDTH = 1e-3
+_FIRST_WIDTH = 0.05
 _STEP = 0.3  # of the differences, in the last round's deviations
 _MAX_ROUNDS = 8
 _MOST_GROWTH = 20.0  # of an axis in one round

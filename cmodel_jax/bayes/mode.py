@@ -22,7 +22,13 @@ from cmodel_jax.bayes.named import (
     places,
     with_parameters,
 )
-from cmodel_jax.bayes.parameterisation import Parameterisation, TiedNormal, Values, base_of
+from cmodel_jax.bayes.parameterisation import (
+    Parameterisation,
+    TiedNormal,
+    Values,
+    base_of,
+    step_unit,
+)
 from cmodel_jax.bayes.priors import Priors
 from cmodel_jax.inference.potentials import safe_log
 from cmodel_jax.inference.xla import einsum, whiten
@@ -141,7 +147,7 @@ class NamedPriors(WeakPriors):
         return isinstance(prior, _CONJUGATE.get(name, ())) and self._has_statistics(model, name)
 
     def _freed(self, model: Constellation, names: list[str]) -> Loose:
-        """Steps in these sites and parameters, each unconstrained and in a unit of its own size."""
+        """Steps in these sites and parameters, each unconstrained and in a unit of its own."""
         values, plain = self.sites.values(model), parameters_of(model)
 
         def transform(name: str) -> Any:
@@ -154,8 +160,10 @@ class NamedPriors(WeakPriors):
 
         start = {name: transform(name).inv((plain | values)[name]) for name in names}
 
+        units = {name: step_unit(name, transform(name), start[name], model) for name in names}
+
         def build(steps: Values) -> Constellation:
-            moved = {n: transform(n)(start[n] + size_of(start[n]) * steps[n]) for n in names}
+            moved = {n: transform(n)(start[n] + units[n] * steps[n]) for n in names}
             return self.sites.build(model, values | moved)
 
         return jax.tree.map(jnp.zeros_like, start), build
@@ -208,12 +216,6 @@ class NamedPriors(WeakPriors):
             away = einsum("pa,a->p", basis, mean) - tied.mean
             total, weight = total + tied.weight * jnp.outer(away, away), weight + 1
         return total / weight
-
-
-def size_of(free: Array) -> Array:
-    """A rough unit for steps in an unconstrained array."""
-    size = jnp.sqrt((free**2).mean())
-    return jnp.where(size > 0, size, 1)
 
 
 @jax.jit

@@ -164,6 +164,26 @@ class Parameterisation(eqx.Module):
         return values, as_floats(sum(jnp.sum(term) for term in terms))
 
 
+def is_identity(transform: Any) -> bool:
+    while isinstance(transform, transforms.IndependentTransform):
+        transform = transform.base_transform
+    return isinstance(transform, transforms.IdentityTransform)
+
+
+def step_unit(name: str, transform: Any, free: Array, model: Constellation) -> Array | float:
+    """Roughly one scene's spread in an unconstrained site, which conditions steps in it."""
+    if not is_identity(transform):
+        return 1.0
+    place, values = places(model).get(name), parameters_of(model)
+    if place is not None and not place.is_standard:
+        size = jnp.sqrt((free**2).mean())
+        return jnp.where(size > 0, size, 1)
+    if name in ("mean", "offsets"):
+        cov = values["cov"]
+        return jnp.sqrt((cov if cov.ndim == 1 else jnp.diag(cov)).mean())
+    return values[name.replace("mean", "std")].mean()
+
+
 def base_of(prior: Any) -> Any:
     """The distribution under any `expand` and `to_event`."""
     while isinstance(prior, dist.ExpandedDistribution | dist.Independent):

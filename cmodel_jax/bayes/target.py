@@ -11,14 +11,14 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from cmodel_jax.bayes.covariance import cholesky, embed, observed_basis, project
 from cmodel_jax.bayes.defaults import default_covariance
-from cmodel_jax.bayes.mode import size_of
 from cmodel_jax.bayes.named import has_standard_shape, is_built_in, is_real, parameters_of
-from cmodel_jax.bayes.parameterisation import Parameterisation, Values
+from cmodel_jax.bayes.parameterisation import Parameterisation, Values, is_identity, step_unit
 from cmodel_jax.bayes.priors import Priors
 from cmodel_jax.inference.exact import Exact
 from cmodel_jax.inference.plan import MAX_CELLS
-from cmodel_jax.inference.xla import wide_jit
+from cmodel_jax.inference.xla import einsum, wide_jit
 from cmodel_jax.learning import em
 from cmodel_jax.learning.fitting import fit
 from cmodel_jax.model import planning
@@ -42,7 +42,7 @@ class Batch(eqx.Module):
 
 
 class Target(eqx.Module):
-    """The vector holds steps from the starting model, in rough units of each site's size."""
+    """The vector holds steps from the starting model, each in its site's `step_unit`."""
 
     sites: Parameterisation
     start: Constellation
@@ -51,9 +51,23 @@ class Target(eqx.Module):
     def values(self, z: Float[Array, "n"]) -> tuple[Values, Array]:
         """The sites' values, and the log of the Jacobian's determinant."""
         free = self.sites.unconstrain(self.sites.values(self.start))
-        steps, sizes = ravel_pytree(free)[1](z), jax.tree.map(size_of, free)
+        sizes = {n: step_unit(n, self.sites.transform(n), free[n], self.start) for n in free}
+        steps = ravel_pytree(free)[1](z)
         values, volume = self.sites.constrain({n: free[n] + sizes[n] * steps[n] for n in free})
-        return values, volume + sum(free[n].size * jnp.log(sizes[n]) for n in free)
+        volumes = {name: free[name].size * jnp.log(sizes[name]) for name in free}
+        for name in free.keys() & {"mean", "offsets"} if has_standard_shape(self.start) else ():
+            if is_identity(self.sites.transform(name)):
+                factor = self._mean_factor(name, values)
+                move = einsum("ab,b->a", factor, steps[name].ravel()).reshape(free[name].shape)
+                values[name], volumes[name] = free[name] + move, jnp.log(jnp.diag(factor)).sum()
+        return values, volume + sum(volumes.values())
+
+    def _mean_factor(self, name: str, values: Values) -> Array:
+        """The mean moves in the shape's own deviations, or a few scenes would make a funnel."""
+        shape: Any = self.sites.build(self.start, values).shape
+        basis = observed_basis(shape)
+        cov = project(basis, shape.cov)
+        return cholesky(cov if name == "offsets" else embed(basis, cov))
 
     def model(self, z: Float[Array, "n"]) -> Constellation:
         return self.sites.build(self.start, self.values(z)[0])

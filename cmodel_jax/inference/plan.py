@@ -27,6 +27,7 @@ _MAX_BLOCK = 20  # blocks are unrolled, so this bounds the time to compile
 _STEP_HYPOTHESES = 2**19  # one step of a kernel stays in the cache
 _COMPILE_NS = 1e9
 _SMALL_JOB_NS = 1e6  # below this, a kernel that is already compiled beats one that fits
+_STANDARD_LANES = 256
 
 
 class Kernel(NamedTuple):
@@ -98,8 +99,8 @@ def choose_kernels(counts: Int[np.ndarray, "I F"], reuse: int | None = None) -> 
     scale = (reuse or 1) * len(counts) / max(len(sample), 1)
 
     standard = (1,) * max(parts - 4, 0) + (4,) * min(parts, 4)
-    if scale * _cost(cells, standard) < _SMALL_JOB_NS:
-        return (Kernel(standard, 0),)
+    if scale * _cost(cells, standard) < _SMALL_JOB_NS * max((reuse or 1) / 5, 1):
+        return (Kernel(standard, 0, _STANDARD_LANES),)
 
     # Huge jobs get larger tiles, which keeps their list short.
     largest = int(np.clip((counts + 1.0).prod(1).sum() / 2**18, 2**14, 2**18))
@@ -129,7 +130,7 @@ def reserve(kernels: tuple[Kernel, ...], counts: Int[np.ndarray, "I F"]) -> tupl
         if not lanes:
             widest = int(np.clip(_STEP_HYPOTHESES // math.prod(kernel.blocks), 32, 1024))
             lanes = 32 * round_up(math.ceil(tiles / math.ceil(max(tiles, 1) / widest) / 32), 1)
-            lanes = 256 if tiles <= 256 <= widest else lanes
+            lanes = _STANDARD_LANES if tiles <= _STANDARD_LANES <= widest else lanes
         steps = round_up(math.ceil(tiles / lanes), max(kernel.steps, 1), bits=5)
         reserved.append(kernel._replace(lanes=lanes, steps=steps))
     return tuple(reserved)
