@@ -1,6 +1,6 @@
-"""Set up .venv on first use, then run the demo, the tests or the linters in it.
+"""Set up .venv on first use, then run the demo, tests, examples or linters in it.
 
-usage: python scripts/run.py demo|test|lint [ARGUMENT...]
+usage: python scripts/run.py demo|test|examples|lint [ARGUMENT...]
 """
 
 import os
@@ -15,6 +15,7 @@ PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python
 TASKS = {
     "demo": [["cmodel_jax", "demo"]],
     "test": [["pytest", "-n", "2", "--dist", "loadgroup"]],
+    "examples": [["scripts.examples"]],
     "lint": [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"]],
 }
 

@@ -65,7 +65,8 @@ def choose_parts(
         return np.asarray(log_prob, float).sum()
 
     scores = np.array([sum(held_out(each, k) for k in range(folds)) for each in candidates])
-    return Comparison(learn(candidates[scores.argmax()], fold >= 0), int(scores.argmax()), scores)
+    best = int(scores.argmax())
+    return Comparison(learn(candidates[best], fold >= 0), best, scores)
 
 
 def log_marginal_likelihood(

@@ -17,7 +17,7 @@ from cmodel_jax.scenes import Scenes
 
 
 def default_covariance(scenes: Scenes) -> RoundCovariance:
-    return RoundCovariance((spread(scenes) / 4) ** 2)
+    return RoundCovariance(jnp.asarray((spread(scenes) / 4) ** 2))
 
 
 def default_priors(model: Constellation, scenes: Scenes) -> dict[str, Any]:

@@ -88,7 +88,7 @@ def _compare(sites: Parameterisation, model: Constellation, other: Constellation
     change = sites.log_prob(sites.values(other)) - sites.log_prob(sites.values(model))
     held = Parameterisation({}, {}, tuple((n, a.shape) for n, a in sites.fixed.items()))
     same = jax.tree.map(jax.numpy.allclose, held.values(other), held.values(model))
-    return change, jax.tree.reduce(jax.numpy.logical_and, same, True)
+    return change, jax.numpy.array(list(same.values())).all()
 
 
 def _orders(means: np.ndarray, reference: np.ndarray, groups: Groups) -> np.ndarray:
@@ -102,6 +102,7 @@ def _orders(means: np.ndarray, reference: np.ndarray, groups: Groups) -> np.ndar
 
 def _permuted(draws: dict[str, np.ndarray], order: np.ndarray, model: Any) -> dict[str, np.ndarray]:
     """Draws with one leading axis, and their parts in this order."""
+    result: dict[str, np.ndarray]
     result = {n: draws[n][:, order] for n in ("mean", "part_mean", "part_std") if n in draws}
     if "presence" in draws:
         is_table = isinstance(model.presence, JointPresence)

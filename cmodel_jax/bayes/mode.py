@@ -204,7 +204,10 @@ class NamedPriors(WeakPriors):
         )
         if name == "cov":
             variances = jnp.diag(scatter).reshape(model.shape.mean.shape)
-            total, unit = variances[getattr(model.shape, "leaves", slice(None))].ravel(), 1.0
+            total, unit = (
+                variances[getattr(model.shape, "leaves", slice(None))].ravel(),
+                jnp.ones(()),
+            )
         else:
             total, unit = project(basis, scatter), jnp.eye(len(basis))
         if isinstance(prior, RoundDistribution):
@@ -273,6 +276,7 @@ def _regress(cross: Array, cov: Array, basis: np.ndarray, seen: Array) -> Array:
 
 def _presence_step(prior: Any, model: Constellation, statistics: Statistics) -> Array:
     if isinstance(prior, dist.Dirichlet):
+        assert statistics.patterns is not None
         counts = jnp.maximum(statistics.patterns + prior.concentration - 1, _EDGE)
         return counts / counts.sum()
     seen = jnp.maximum(statistics.seen + prior.concentration1 - 1, 0)
