@@ -54,7 +54,7 @@ def synthetic(draws: int, seed: int) -> tuple[cm.bayes.Priors, Iterator[Task]]:
     tasks = [task() for _ in range(draws)]
     layout = lay_out([each.test for each in tasks], tuple(range(4)))  # to compile once
     planned = (each._replace(test=each.reference.plan(each.test, layout=layout)) for each in tasks)
-    return cm.bayes.priors_from_models(others), planned
+    return cm.bayes.priors_from_models(others, np.prod(EXTENT)), planned
 
 
 def photographs(

@@ -24,3 +24,12 @@ def compilations():
             logging.getLogger("jax").removeHandler(handler)
 
     return record
+
+
+# Most tests compile for longer than they run. These run long, or check the numbers as shipped.
+OPTIMISED = {"test_conformance", "test_demo", "test_recognizer", "test_selection"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_compilation(request):
+    jax.config.update("jax_disable_most_optimizations", request.path.stem not in OPTIMISED)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import numpyro.distributions as dist
 import pytest
 from PIL import Image
 from skimage import data
@@ -161,3 +162,15 @@ def test_failures_are_one_line_and_overwrite_nothing(home, command, cause, monke
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
     assert (home / "bad" / "old.npz").read_text() == "old"
+
+
+def test_priors_reach_an_image_model(home):
+    priors = cm.bayes.Priors(
+        cov=cm.bayes.RoundCovariance(9.0, 1e3, 1e3), presence=0.7, clutter=dist.Gamma(2e4, 1e4)
+    )
+    folders = home / "train", home / "clutter"
+    recognizer = cm.learn(*folders, parts=2, patch_sizes=(11,), priors=priors)
+    np.testing.assert_allclose(recognizer.model.presence.probs, 0.7)
+    np.testing.assert_allclose(recognizer.model.clutter.counts, 2, rtol=0.02)
+    np.testing.assert_allclose(np.diag(recognizer.model.shape.cov), 9, rtol=0.15)
+    assert recognizer.score(home / "test").min() > recognizer.score(home / "test-clutter").max()

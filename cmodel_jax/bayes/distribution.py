@@ -12,6 +12,7 @@ import numpyro.distributions as dist
 from jaxtyping import Array, Float
 from numpyro import handlers
 
+from cmodel_jax.bayes.named import on_device
 from cmodel_jax.bayes.padding import unpad
 from cmodel_jax.bayes.program import generate
 from cmodel_jax.inference.exact import log_evidence
@@ -40,7 +41,7 @@ class SceneDistribution(dist.Distribution):
 
     def __init__(self, model: Constellation, extent: Any, capacity: int, origin: Any = 0.0) -> None:
         xp: Any = jnp if any(map(is_traced, jax.tree.leaves((extent, origin)))) else np
-        self.model = model
+        self.model = model = on_device(model)
         self.extent, self.origin = xp.broadcast_arrays(
             xp.atleast_1d(xp.asarray(extent, float)), xp.asarray(origin, float)
         )

@@ -9,14 +9,22 @@ import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 
+from cmodel_jax.bayes.conjugate import (
+    clutter_step,
+    covariance_step,
+    expected_log_likelihood,
+    normal_moments,
+    presence_step,
+    regress,
+)
 from cmodel_jax.bayes.covariance import (
     RoundDistribution,
     observed_basis,
-    project,
-    trace_and_log_det,
 )
 from cmodel_jax.bayes.named import (
     ATTRIBUTES,
+    has_own_prior,
+    has_standard_shape,
     is_built_in,
     parameters_of,
     places,
@@ -30,18 +38,17 @@ from cmodel_jax.bayes.parameterisation import (
     step_unit,
 )
 from cmodel_jax.bayes.priors import Priors
-from cmodel_jax.inference.potentials import safe_log
-from cmodel_jax.inference.xla import einsum, whiten
+from cmodel_jax.inference.xla import einsum
 from cmodel_jax.learning import em
 from cmodel_jax.learning.gradient import ascend
 from cmodel_jax.learning.weak_priors import WEAK_PRIORS, Loose, WeakPriors
 from cmodel_jax.model.component import Statistics
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import Data, Scale
+from cmodel_jax.model.star import StarShape
 from cmodel_jax.scenes import Scenes
 
 _STEPS = 12  # of L-BFGS in one M-step, where they need no sum over hypotheses
-_EDGE = 1e-5  # a mode on the boundary is kept this far inside
 _COV_SITES = ("cov", "offset_cov", "std", "correlation")
 _CONJUGATE: dict[str, tuple[type, ...]] = {
     "mean": (dist.Normal, dist.MultivariateNormal),
@@ -88,7 +95,9 @@ class NamedPriors(WeakPriors):
             False,
         ]
         for component, is_replaced in zip(model.components, replaced, strict=False):
-            total += 0 if is_replaced and is_built_in(component) else component.log_prior(scale)
+            total += (
+                0 if is_replaced and not has_own_prior(component) else component.log_prior(scale)
+            )
         return total
 
     def m_step(self, model: Constellation, statistics: Statistics) -> Constellation:
@@ -102,28 +111,31 @@ class NamedPriors(WeakPriors):
             for name, value in self.sites.values(default).items()
             if self._role(model, name) == "shape" and self._is_conjugate(model, name)
         }
-        for name, step in (("presence", _presence_step), ("clutter", _clutter_step)):
+        for name, step in (("presence", presence_step), ("clutter", clutter_step)):
             if self._is_conjugate(model, name):
                 found = step(base_of(self.sites.priors[name]), model, statistics)
                 values[name] = found.reshape(before[name].shape)
         moved = self.sites.build(default, values)
 
         def objective(candidate: Constellation) -> Array:
-            fit = _expected_log_likelihood(candidate, model, statistics)
+            fit = expected_log_likelihood(candidate, model, statistics)
             return fit + self.log_prior(candidate, statistics.scale)
 
         names = [n for n in before if self._has_statistics(model, n)]
         names = [n for n in names if not self._is_conjugate(model, n)]
         if is_built_in(model.attributes) and self._is_named(*ATTRIBUTES):
             names += [name for name in ATTRIBUTES if not self._is_named(name)]
-        return ascend(objective, self._freed(moved, names), _STEPS)
+        moved = ascend(objective, self._freed(moved, names), _STEPS)
+        if isinstance(model.shape, StarShape):
+            return replace(moved, shape=model.shape.kept_apart(moved.shape, model.part_types))
+        return moved
 
     def loose(self, model: Constellation) -> Loose:
         names = [name for name in self.sites.priors if not self._has_statistics(model, name)]
         names += [
             name
             for name, place in places(model).items()
-            if not (self._is_named(name) or getattr(model, place.role).has_m_step)
+            if place.is_loose and not self._is_named(name)
         ]
         return self._freed(model, names)
 
@@ -179,46 +191,20 @@ class NamedPriors(WeakPriors):
             offsets = scenes * einsum("pa,a->p", basis, average) + tied.weight * tied.mean
             mean = einsum("pa,p->a", basis, offsets) / (scenes + tied.weight)
         elif self._is_conjugate(model, "mean"):
-            centre, spread = _normal_moments(priors["mean"], dict(self.sites.shapes)["mean"])
-            mean = centre + _regress(spread, spread + shape.cov / scenes, basis, average - centre)
+            centre, spread = normal_moments(priors["mean"], dict(self.sites.shapes)["mean"])
+            mean = centre + regress(spread, spread + shape.cov / scenes, basis, average - centre)
 
         # Translation is not observed, so it takes whatever value suits the new mean best.
-        left = _regress(shape.cov, shape.cov, basis, average - mean)
+        left = regress(shape.cov, shape.cov, basis, average - mean)
         scatter = statistics.scatter + scenes * (jnp.outer(left, left) - jnp.outer(shift, shift))
         if not self._is_named(*_COV_SITES):
             centred = replace(statistics, residual=statistics.residual * 0, scatter=scatter)
             model = replace(model, shape=shape.m_step(centred))
         for name in {"cov", "offset_cov"} & priors.keys():
             if self._is_conjugate(model, name):
-                cov = self._covariance(model, name, scatter, mean, statistics)
+                cov = covariance_step(self.sites, model, name, scatter, mean, statistics)
                 model = self.sites.build(model, {name: cov})
         return with_parameters(model, {"mean": mean}).shape
-
-    def _covariance(
-        self, model: Any, name: str, scatter: Array, mean: Array, statistics: Statistics
-    ) -> Array:
-        prior, scenes, basis = (
-            self.sites.priors[name],
-            statistics.scenes,
-            observed_basis(model.shape),
-        )
-        if name == "cov":
-            variances = jnp.diag(scatter).reshape(model.shape.mean.shape)
-            total, unit = (
-                variances[getattr(model.shape, "leaves", slice(None))].ravel(),
-                jnp.ones(()),
-            )
-        else:
-            total, unit = project(basis, scatter), jnp.eye(len(basis))
-        if isinstance(prior, RoundDistribution):
-            scale = prior.expected_scale(self.sites.values(model)[name])
-            total += unit * (scale + statistics.scale.least_variance)
-            return total / (scenes + prior.dof - 1)
-        total, weight = total + prior.scale_matrix, scenes + prior.concentration + len(basis) + 1
-        if (tied := self.sites.priors.get("offsets")) is not None:
-            away = einsum("pa,a->p", basis, mean) - tied.mean
-            total, weight = total + tied.weight * jnp.outer(away, away), weight + 1
-        return total / weight
 
 
 @jax.jit
@@ -243,6 +229,9 @@ def _inside(priors: NamedPriors, model: Constellation, centred: Any) -> Constell
     """Move the values that the priors rule out."""
     sites = priors.sites
     values = sites.values(model)
+    if "mean" in values and has_standard_shape(model) and model.shape.invariance == "translation":
+        gap = (priors.typical["mean"] - values["mean"]).reshape(len(model.part_types), -1)
+        values["mean"] += jnp.broadcast_to(gap.mean(0), gap.shape).reshape(values["mean"].shape)
     for name, value in values.items():
         prior, free = sites.priors[name], sites.transform(name).inv(value)
         allowed = jnp.isfinite(free) if free.shape == value.shape else jnp.isfinite(free).all()
@@ -258,64 +247,3 @@ def _inside(priors: NamedPriors, model: Constellation, centred: Any) -> Constell
 
 def _tells_parts_apart(prior: Any, typical: Array) -> bool:
     return isinstance(prior, TiedNormal) or np.prod(prior.shape()) == typical.size
-
-
-def _normal_moments(prior: Any, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    prior = base_of(prior)
-    if isinstance(prior, dist.MultivariateNormal):
-        return prior.loc.ravel(), prior.covariance_matrix.reshape(prior.event_shape * 2)
-    centre, std = (jnp.broadcast_to(a, shape).ravel() for a in (prior.loc, prior.scale))
-    return centre, jnp.diag(std**2)
-
-
-def _regress(cross: Array, cov: Array, basis: np.ndarray, seen: Array) -> Array:
-    """The mean of a Gaussian, given the projection of another with which it has `cross`."""
-    whitening, _ = whiten(project(basis, cov), jnp.asarray(basis))
-    return einsum("ab,pb,pc,c->a", cross, whitening, whitening, seen)
-
-
-def _presence_step(prior: Any, model: Constellation, statistics: Statistics) -> Array:
-    if isinstance(prior, dist.Dirichlet):
-        assert statistics.patterns is not None
-        counts = jnp.maximum(statistics.patterns + prior.concentration - 1, _EDGE)
-        return counts / counts.sum()
-    seen = jnp.maximum(statistics.seen + prior.concentration1 - 1, 0)
-    missed = jnp.maximum(statistics.scenes - statistics.seen + prior.concentration0 - 1, 0)
-    return ((seen + _EDGE**2) / (seen + missed + 2 * _EDGE**2)).clip(_EDGE, 1 - _EDGE)
-
-
-def _clutter_step(prior: Any, model: Constellation, statistics: Statistics) -> Array:
-    left, exposure = _clutter_totals(statistics)
-    return jnp.maximum(left + prior.concentration - 1, _EDGE) / (exposure + prior.rate)
-
-
-def _clutter_totals(statistics: Statistics) -> tuple[Array, Array]:
-    counts, exposure = statistics.totals[2]
-    return counts.at[np.array(statistics.part_types)].add(-statistics.seen).clip(0), exposure
-
-
-def _expected_log_likelihood(model: Any, old: Any, statistics: Statistics) -> Array:
-    """Of the built-in components, up to a constant. The statistics are those of `old`."""
-    scenes, total = statistics.scenes, jnp.zeros(())
-    if is_built_in(model.shape) and len(basis := observed_basis(model.shape)):
-        assert statistics.residual is not None
-        move = (model.shape.mean - old.shape.mean).ravel()
-        cross = jnp.outer(move, 2 * statistics.residual.ravel() - scenes * move)
-        scatter = project(basis, statistics.scatter - cross)
-        trace, log_det = trace_and_log_det(project(basis, model.shape.cov), scatter)
-        _, old_log_det = trace_and_log_det(project(basis, old.shape.cov))
-        total -= (trace - scenes * len(basis) + scenes * (log_det - old_log_det)) / 2
-    if is_built_in(model.presence):
-        terms, table = model.presence.log_terms(len(model.part_types))
-        total += (terms * jnp.stack([scenes - statistics.seen, statistics.seen], 1)).sum()
-        total += 0 if table is None else (table * statistics.patterns).sum()
-    if is_built_in(model.clutter):
-        (left, exposure), counts = _clutter_totals(statistics), model.clutter.counts
-        gains = left * safe_log(counts / old.clutter.counts)
-        total += (gains - exposure * (counts - old.clutter.counts)).sum()
-    if model.attributes is not None and is_built_in(model.attributes):
-        (mean, std), (old_mean, old_std) = model.attributes.rows(), old.attributes.rows()
-        (count, first, second), centre = statistics.totals[3], (mean - old_mean) / old_std
-        square, ratio = second - 2 * centre * first + count * centre**2, std / old_std
-        total -= (count * jnp.log(ratio) + (square / ratio**2 - count) / 2).sum()
-    return total

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cmodel_jax.learning.weak_priors import is_loose
 from cmodel_jax.model.attributes import GaussianAttributes
 from cmodel_jax.model.clutter import PoissonClutter
 from cmodel_jax.model.component import Component, as_floats, require
@@ -20,6 +21,7 @@ from cmodel_jax.model.star import StarShape
 
 ATTRIBUTES = ("part_mean", "part_std", "clutter_mean", "clutter_std")
 
+_DERIVED = ["shape", "std", "correlation", "offsets", "offset_cov"]  # of a standard shape
 _NAMES: dict[type, dict[str, str | None]] = {
     GaussianShape: {"mean": "mean", "cov": "cov"},
     StarShape: {"mean": "mean", "variance": "cov"},
@@ -34,10 +36,21 @@ class Place(NamedTuple):
     role: str  # the model's field that holds the component
     leaf: int  # among the model's
     is_standard: bool  # and not an array that a user's class added
+    is_loose: bool  # whether no M-step updates it
 
 
 def is_built_in(component: Component | None) -> bool:
     return component is None or type(component) in _NAMES
+
+
+def has_own_prior(component: Component) -> bool:
+    """Whether its `log_prior` is a user's, and not a weak one that other priors replace."""
+    return all(type(component).log_prior is not kind.log_prior for kind in _NAMES)  # type: ignore[attr-defined]
+
+
+def on_device(model: Constellation) -> Constellation:
+    """With JAX arrays in place of a user's NumPy arrays and floats, which tracers cannot index."""
+    return jax.tree.map(lambda a: jnp.asarray(a) if is_real(a) or eqx.is_array(a) else a, model)
 
 
 def is_real(leaf: Any) -> bool:
@@ -51,8 +64,8 @@ def places(model: Constellation) -> dict[str, Place]:
         role, _, field = jax.tree_util.keystr(path, simple=True, separator=".").partition(".")
         known = next((_NAMES[k] for k in type(getattr(model, role)).__mro__ if k in _NAMES), {})
         if is_real(leaf) and (name := known.get(field, field)):
-            found.append((name, Place(role, i, field in known)))
-    uses = Counter(name for name, _ in found)
+            found.append((name, Place(role, i, field in known, is_loose(model, path))))
+    uses = Counter([name for name, _ in found] + _DERIVED * has_standard_shape(model))
     return {
         name if place.is_standard or uses[name] == 1 else f"{place.role}.{name}": place
         for name, place in found

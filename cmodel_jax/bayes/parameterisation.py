@@ -79,6 +79,10 @@ class Parameterisation(eqx.Module):
                 shapes |= {"correlation": shapes["cov"], "shape": ()}
         for name in named:
             require(name in shapes, f"priors name {name!r}, but the model has {', '.join(shapes)}")
+        require(
+            model.shape.origin is None or not named.keys() & {"mean", "shape"},
+            "a prior in float32 would blur positions this far from zero: subtract an origin",
+        )
         chosen = {name: defaults[name] for name in places(model) if complete} | named
         if has_standard_shape(model):
             _arrange_shape(model, chosen, shapes, defaults, complete)
@@ -203,8 +207,8 @@ def _arrange_shape(
             chosen.pop(name, None)
         return
     if joint := chosen.pop("shape", None):
-        wanted = math.prod(shapes["mean"])
-        require(joint.mean.size == wanted, f"the prior on shape is not for {wanted} coordinates")
+        fits = joint.mean.shape in (shapes["mean"], basis.shape[1:])
+        require(fits, _misfit("shape", joint.mean.shape, shapes["mean"]))
         chosen.pop("mean", None)
         chosen["cov"] = dist.InverseWishart(joint.dof, joint.scale)
         chosen["offsets"] = TiedNormal(einsum("pa,a->p", basis, joint.mean.ravel()), joint.weight)
@@ -236,7 +240,7 @@ def _fitted(
         prior = dist.TransformedDistribution(prior, transforms.CorrMatrixCholeskyTransform().inv)
     if is_standard:
         _check_support(name, prior, shape)
-    if math.prod(prior.shape()) == math.prod(shape) and prior.shape():
+    if prior.shape() == (math.prod(shape),):
         return prior, prior.shape()
     fits = _broadcasts(prior.shape(), shape)
     fits = fits and shape[len(shape) - prior.event_dim :] == prior.event_shape
@@ -270,7 +274,7 @@ def _check_support(name: str, prior: Any, shape: tuple[int, ...]) -> None:
 def _held(name: str, value: Array, shape: tuple[int, ...]) -> Array:
     if name == "cov" and len(shape) == 2 and value.shape in ((), shape[:1]):
         return jnp.eye(shape[0]) * value
-    if value.size == math.prod(shape):
+    if value.shape == (math.prod(shape),):
         return value.reshape(shape)
     if not _broadcasts(value.shape, shape):
         raise InputError(_misfit(name, value.shape, shape))

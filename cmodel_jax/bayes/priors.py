@@ -31,8 +31,8 @@ class Priors:
     cov : the covariance or its Cholesky factor; the variances if diagonal; or a `RoundCovariance`
     std, correlation : the covariance in two factors, instead of `cov`
     shape : a `NormalInverseWishart`, instead of `mean` and `cov`
-    presence : (F,) probabilities, or the flattened table
-    clutter : (T,) mean counts
+    presence : (F,) probabilities, a Dirichlet over the flattened table, or a (2,)*F table
+    clutter : (T,) mean counts in the model's area, which for a new fit is the scenes' mean
     part_mean, part_std, clutter_mean, clutter_std : of Gaussian attributes
     others : the arrays of your own components, by their fields' names
     """
@@ -68,9 +68,9 @@ class Priors:
         """Those that suit any number of parts."""
 
         def is_scalar(prior: Any) -> bool:
-            return all(np.ndim(leaf) == 0 for leaf in jax.tree.leaves(prior)) and (
-                not isinstance(prior, dist.Distribution) or prior.shape() == ()
-            )
+            if isinstance(prior, dist.Distribution):
+                return prior.shape() == ()
+            return isinstance(prior, RoundCovariance) or getattr(prior, "shape", None) == ()
 
         return Priors(**{name: prior for name, prior in self.named.items() if is_scalar(prior)})
 
@@ -82,11 +82,16 @@ class Priors:
 
     def fingerprint(self) -> str:
         """The same in every process, although the order of a distribution's leaves is not."""
-        digest = hashlib.sha256(repr(sorted((n, type(p)) for n, p in self.named.items())).encode())
-        for name in sorted(self.named):
-            for leaf in sorted(np.asarray(a).tobytes() for a in jax.tree.leaves(self.named[name])):
-                digest.update(leaf)
-        return digest.hexdigest()
+        return hashlib.sha256(repr(_described(dict(self.named))).encode()).hexdigest()
+
+
+def _described(node: Any) -> Any:
+    if isinstance(node, dict):
+        return [(name, _described(node[name])) for name in sorted(node)]
+    if isinstance(node, dist.Distribution):
+        fields = {name: vars(node).get(name) for name in node.gather_pytree_data_fields()}
+        return type(node).__name__, _described(fields)
+    return type(node).__name__, [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(node)]
 
 
 def _checked(name: str, prior: Any) -> Any:

@@ -11,6 +11,7 @@ import numpyro
 import numpyro.distributions as dist
 from jaxtyping import Array, Float
 
+from cmodel_jax.bayes.named import on_device
 from cmodel_jax.inference.potentials import presence_patterns
 from cmodel_jax.model.clutter import Clutter, PoissonClutter
 from cmodel_jax.model.component import as_floats
@@ -22,6 +23,7 @@ def generate(
     model: Constellation, extent: Any, capacity: int, origin: Any = 0.0, with_object: Any = True
 ) -> Float[Array, "T capacity 1+D+A"]:
     """Draw one scene, padded as by `pad`. Each step is a site that handlers can read or set."""
+    model = on_device(model)
     extent, types = jnp.atleast_1d(as_floats(extent)), model.clutter.n_types
     part_types, everyone = np.array(model.part_types), np.ones(len(model.part_types), bool)
 

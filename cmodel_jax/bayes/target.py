@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from cmodel_jax.bayes.covariance import cholesky, embed, observed_basis, project
 from cmodel_jax.bayes.defaults import default_covariance
-from cmodel_jax.bayes.named import has_standard_shape, is_built_in, is_real, parameters_of
+from cmodel_jax.bayes.named import has_own_prior, has_standard_shape, on_device, parameters_of
 from cmodel_jax.bayes.parameterisation import Parameterisation, Values, is_identity, step_unit
 from cmodel_jax.bayes.priors import Priors
 from cmodel_jax.inference.exact import Exact
@@ -77,7 +77,7 @@ class Target(eqx.Module):
         values, volume = self.values(z)
         model = self.sites.build(self.start, values)
         scale = jax.tree.map(lambda leaf: leaf[0], batch.data.scale)
-        own = sum(c.log_prior(scale) for c in model.components if not is_built_in(c))
+        own = sum(c.log_prior(scale) for c in model.components if has_own_prior(c))
         fit = (_log_probs(model, self.method, batch.data) - batch.baseline).sum()
         return -(batch.weight * fit + self.sites.log_prob(values) + volume + own)
 
@@ -112,8 +112,7 @@ def prepare(
         init is None or has_standard_shape(init)
     ):  # on a few scenes, EM's own default would collapse
         for_em = priors.replace(cov=default_covariance(scenes))
-    start = fit(scenes, part_types, key=key, priors=for_em, **options).model
-    start = jax.tree.map(lambda a: as_floats(a) if is_real(a) else a, start)
+    start = on_device(fit(scenes, part_types, key=key, priors=for_em, **options).model)
 
     scenes = replace(scenes, mesh=None)
     count = math.ceil(len(scenes) / (batch_size or len(scenes)))

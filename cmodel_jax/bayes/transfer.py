@@ -18,7 +18,7 @@ _WEIGHTS = np.geomspace(0.5, 64, 29)
 _LEAST_LOG_VARIANCE, _MOST_PRESENCE_WEIGHT = 0.05, 50.0
 
 
-def priors_from_models(models: Sequence[Any]) -> Priors:
+def priors_from_models(models: Sequence[Any], area: float | None = None) -> Priors:
     """Fit a distribution to each kind of parameter, over all the models' parts and types.
 
     The result treats all parts alike, so it suits any number of them. It knows how large and how
@@ -27,6 +27,7 @@ def priors_from_models(models: Sequence[Any]) -> Priors:
     Parameters
     ----------
     models : two or more `Constellation`s or `Recognizer`s, in the new class's units
+    area : the mean area of the new class's scenes; without it, clutter keeps its default
     """
     models = [getattr(model, "model", model) for model in models]
     require(len(models) > 1, "a prior needs the models of at least two classes")
@@ -43,8 +44,11 @@ def priors_from_models(models: Sequence[Any]) -> Priors:
         return np.concatenate([values[name] for values in each]).astype(float)
 
     named = {"mean": _positions(models), "cov": _covariances(models)}
-    centre, variance = _moments(np.log(pooled("clutter")), _LEAST_LOG_VARIANCE)
-    named["clutter"] = dist.Gamma(1 + 1 / variance, np.exp(-centre) / variance)
+    if area is not None:
+        require(area > 0, "area must be positive")
+        log_counts = [m.clutter.log_mean_counts(np.log([area]))[0] for m in models]
+        centre, variance = _moments(np.concatenate(log_counts), _LEAST_LOG_VARIANCE)
+        named["clutter"] = dist.Gamma(1 + 1 / variance, np.exp(-centre) / variance)
     if all(isinstance(model.presence, IndependentPresence) for model in models):
         centre, variance = _moments(pooled("presence"), 1e-6)
         weight = np.clip(centre * (1 - centre) / variance - 1, 1, _MOST_PRESENCE_WEIGHT)

@@ -170,6 +170,12 @@ def bind_to_parts(priors: "Priors", parts: int, scenes: Scenes) -> WeakPriors:
     family, one_type = Family(tuple(range(parts))), replace(scenes, types=scenes.types * 0)
     data = data_without_plan(one_type[:1], family.part_types, parts)
     mean = jnp.zeros((parts, scenes.dims))
+    held = priors.named.get("presence")
+    require(not priors.need_a_table, "parts are chosen with independent presence, not a table")
+    require(
+        not isinstance(held, jax.Array) or (held < 1).all(),
+        "a detector can miss a part: hold presence below 1",
+    )
     return priors.for_em(family.start(mean, jnp.eye(mean.size), data), one_type)
 
 

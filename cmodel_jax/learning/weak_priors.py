@@ -1,10 +1,11 @@
 """What EM adds to the likelihood by default: each component's own weak prior."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -39,12 +40,17 @@ class WeakPriors(eqx.Module):
 
     def loose(self, model: Constellation) -> Loose:
         """What `m_step` leaves to gradient steps on the whole objective."""
+        mask = jax.tree.map_with_path(
+            lambda path, leaf: eqx.is_inexact_array(leaf) and is_loose(model, path), model
+        )
+        arrays, fixed = eqx.partition(model, mask)
+        return arrays, lambda moved: eqx.combine(moved, fixed)
 
-        def without_m_step(m: Constellation) -> list:
-            return [component for component in m.components if not component.has_m_step]
 
-        arrays, fixed = eqx.partition(without_m_step(model), eqx.is_inexact_array)
-        return arrays, lambda moved: eqx.tree_at(without_m_step, model, eqx.combine(moved, fixed))
+def is_loose(model: Constellation, path: Any) -> bool:
+    """Whether a leaf is in a field unknown to the class whose `m_step` its component has."""
+    owner = next(k for k in type(getattr(model, path[0].name)).__mro__ if "m_step" in vars(k))
+    return path[1].name not in {field.name for field in fields(owner)}
 
 
 WEAK_PRIORS = WeakPriors()

@@ -78,7 +78,11 @@ class GaussianAttributes(Attributes):
     def m_step(self, statistics: Statistics) -> "GaussianAttributes":
         mean, std = _estimate(statistics.totals, *self.rows(), statistics.scale)
         parts = len(self.part_mean)
-        return GaussianAttributes(mean[:parts], std[:parts], mean[parts:], std[parts:])
+        return eqx.tree_at(
+            lambda a: (a.part_mean, a.part_std, a.clutter_mean, a.clutter_std),
+            self,
+            (mean[:parts], std[:parts], mean[parts:], std[parts:]),
+        )
 
     def log_prior(self, scale: Scale) -> Array:
         mean, std = self.rows()

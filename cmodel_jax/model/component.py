@@ -36,8 +36,8 @@ class Statistics(eqx.Module):
 class Component(eqx.Module):
     """One factor of the model.
 
-    `fit` calls `m_step` where a subclass has one. Otherwise it takes gradient steps on the
-    component's floating-point arrays, which must then be unconstrained.
+    `fit` calls `m_step` where a subclass has one. It takes gradient steps on the
+    floating-point arrays that no `m_step` knows of, which must be unconstrained.
     """
 
     def totals(self, data: Data, marginals: Float[Array, "F N"]) -> Any:

@@ -66,7 +66,7 @@ class IndependentPresence(Presence):
 
     def m_step(self, statistics: Statistics) -> "IndependentPresence":
         probs = (statistics.seen + PSEUDO_COUNT) / (statistics.scenes + 2 * PSEUDO_COUNT)
-        return IndependentPresence(jnp.minimum(probs, 1 - jnp.finfo(probs.dtype).eps))
+        return eqx.tree_at(lambda p: p.probs, self, probs.clip(max=1 - jnp.finfo(probs.dtype).eps))
 
     def log_prior(self, scale: Scale) -> Array:
         return PSEUDO_COUNT * (safe_log(self.probs) + safe_log(1 - self.probs)).sum()
@@ -92,7 +92,9 @@ class JointPresence(Presence):
     def m_step(self, statistics: Statistics) -> "JointPresence":
         assert statistics.patterns is not None
         counts = statistics.patterns + PSEUDO_COUNT
-        return JointPresence((counts / counts.sum()).reshape(self.table.shape))
+        return eqx.tree_at(
+            lambda p: p.table, self, (counts / counts.sum()).reshape(self.table.shape)
+        )
 
     def log_prior(self, scale: Scale) -> Array:
         return PSEUDO_COUNT * self.log_table().sum()

@@ -1,5 +1,7 @@
 """The star shape: each part's offset from one landmark, independent of the others'."""
 
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -67,14 +69,20 @@ class StarShape(NormalShape):
         size = ROUNDNESS / (1 / self.variance[self.leaves]).mean() + statistics.scale.least_variance
         variance = (jnp.maximum(scatter, 0) + size) / (scenes + ROUNDNESS)
         moved = self._with(self.mean + shift, variance.at[self.landmark].set(0))
+        return self.kept_apart(moved, statistics.part_types)
 
-        # The star's sum lets such parts share a point, and would reward them for merging.
-        types = np.array(statistics.part_types)
+    def kept_apart(self, moved: Any, part_types: tuple[int, ...]) -> "StarShape":
+        """`moved`, except for parts of one type that it brings too close.
+
+        The star's sum lets such parts share a point, and would reward them for merging.
+        """
+        types = np.array(part_types)
         alike = (types[:, None] == types) & ~np.eye(len(types), dtype=bool)
         allowed = jnp.minimum(self._distances(self), _APART)
         closest = jnp.minimum(moved._distances(moved), moved._distances(self))
         stays = (alike & (closest < allowed)).any(1)[:, None]
-        return jax.tree.map(lambda old, new: jnp.where(stays, old, new), self, moved)
+        pairs = (self.mean, moved.mean), (self.variance, moved.variance)
+        return moved._with(*(jnp.where(stays, *pair) for pair in pairs))
 
     def log_prior(self, scale: Scale) -> Array:
         precision = 1 / self.variance[self.leaves]

@@ -107,6 +107,7 @@ def test_fit_gives_the_textbook_mode_and_holds_fixed_values():
         ({"clutter": "many"}, "is a str"),
         ({"presence": 1.5}, "between 0 and 1"),
         ({"cov": -1.0}, "not positive definite"),
+        ({"mean": MEAN.T}, r"shape \(2, 3\)"),
         ({"mean": np.nan}, "NaN"),
         ({"shape": NIW, "mean": MEAN}, "both shape and mean"),
     ],
@@ -153,13 +154,55 @@ def test_a_prior_from_other_classes_learns_their_size_rigidity_and_presence():
     rng = np.random.default_rng(0)
 
     def model(parts):
-        cov = dist.InverseWishart(40.0, 160 * np.eye(2 * parts)).sample(jax.random.key(parts))
+        cov = dist.InverseWishart(40.0, 160 * np.eye(2 * parts)).sample(
+            jax.random.key(rng.integers(99))
+        )
         values = rng.normal(0, 30, (parts, 2)), cov, rng.beta(14, 6, parts), [3] * parts
         return cm.Constellation.create(range(parts), *values)
 
-    named = cm.bayes.priors_from_models([model(parts) for parts in (4, 5, 4, 5, 4, 5)]).named
+    named = cm.bayes.priors_from_models([model(parts) for parts in (4, 5) * 3], area=1).named
     assert named["mean"].scale == pytest.approx(30, rel=0.25)
     assert named["cov"].variance == pytest.approx(4, rel=0.25)
     assert named["cov"].weight > 12
     assert named["presence"].mean == pytest.approx(0.7, abs=0.06)
     assert named["clutter"].mean == pytest.approx(3, rel=0.1)
+
+
+class Tilted(cm.PoissonClutter):
+    """Its added field has a name that a shape's prior has too."""
+
+    std: jax.Array
+
+    def __init__(self, counts, std):
+        super().__init__(counts)
+        self.std = std
+
+    def log_intensity(self, data):
+        tilt = jnp.tanh(self.std) * (2 * data.places[:, 0] - 1)
+        return super().log_intensity(data) + jnp.log1p(tilt)
+
+
+@pytest.mark.parametrize("priors", [None, Priors(**{"clutter.std": dist.Uniform(-0.5, 0.5)})])
+def test_a_field_added_to_a_built_in_component_is_learned(priors):
+    truth = cm.Constellation.create([0], [[0.0]], [1.0], [0.5], [20])
+    scenes, _ = truth.sample(KEY, 16, (1,))
+    scenes = scenes.where((scenes.points[:, 0] > 0.3) & (scenes.points[:, 0] < 1))
+    start = replace(truth, clutter=Tilted([10], np.float32([-0.8])[0]))
+    tilt = cm.fit(scenes, init=start, priors=priors, tol=1e-3).model.clutter.std
+    assert 0.45 < tilt <= 0.5 if priors else tilt > 0.8
+
+
+def test_a_bounded_prior_on_the_mean_moves_a_start_whole():
+    truth, scenes = problem()
+    centred = cm.bayes.with_parameters(truth, {"mean": MEAN - MEAN.mean(0)})
+    (start,) = Priors(mean=dist.Uniform(0.0, 100.0)).for_em(truth, scenes).starts([centred])
+    assert (start.shape.mean > 0).all()
+    np.testing.assert_allclose(start.shape.mean - start.shape.mean[0], MEAN - MEAN[0], atol=1e-4)
+
+
+def test_priors_are_told_apart_and_scalar_ones_suit_any_size():
+    assert (
+        len({Priors(clutter=dist.Gamma(*p)).fingerprint() for p in [(2.0, 1.0), (1.0, 2.0)]}) == 2
+    )
+    priors = Priors(presence=dist.Beta(2, 1), cov=RoundCovariance(1.0), clutter=1.0, mean=MEAN)
+    assert set(priors.for_any_size().named) == {"presence", "cov", "clutter"}
