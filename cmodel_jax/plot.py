@@ -136,11 +136,10 @@ def history(objectives: ArrayLike, ax: Axes | None = None) -> Axes:
     return ax
 
 
-def summary(
-    model: Constellation | Recognizer, curve: Roc | None = None, examples: Sequence = ()
-) -> Figure:
-    """A figure of a model, with a ROC curve and a row of (image, record) pairs if given."""
-    panels: list[tuple] = [(parts, model)]
+def summary(model: Any, curve: Roc | None = None, examples: Sequence = ()) -> Figure:
+    """A model, recognizer or posterior, with a ROC curve and (image, record) pairs if given."""
+    is_posterior = not isinstance(model, Constellation | Recognizer)
+    panels: list[tuple] = [(uncertainty if is_posterior else parts, model)]
     if isinstance(model, Recognizer):
         detector = model.detector
         panels = [(vocabulary, detector.vocabulary, detector.chosen), *panels]

@@ -27,7 +27,7 @@ def compilations():
 
 
 # Most tests compile for longer than they run. These run long, or check the numbers as shipped.
-OPTIMISED = {"test_conformance", "test_demo", "test_recognizer", "test_selection"}
+OPTIMISED = {"test_conformance", "test_recognizer", "test_selection"}
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -72,7 +72,8 @@ def exchangeable(model: Constellation, sites: Parameterisation) -> Groups:
         order = np.arange(len(model.part_types))
         order[[a, b]] = b, a
         swapped = _permuted({name: v[None] for name, v in values.items()}, order, model)
-        change, kept = _compare(sites, model, with_parameters(model, swapped))
+        other = with_parameters(model, {name: v[0] for name, v in swapped.items()})
+        change, kept = _compare(sites, model, other)
         return bool(abs(change) < 0.01 and kept)
 
     found = []

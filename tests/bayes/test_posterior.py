@@ -14,6 +14,8 @@ from scipy.special import betaln, gammaln, logsumexp
 
 import cmodel_jax as cm
 from cmodel_jax.bayes import Priors, parameters_of, relabel
+from cmodel_jax.bayes.labels import exchangeable
+from cmodel_jax.bayes.parameterisation import Parameterisation
 
 pytestmark = pytest.mark.xdist_group("posterior")
 
@@ -40,7 +42,7 @@ def test_nuts_mixes_and_covers_the_truth(posterior, scenes):
     low, high = posterior.intervals(0.9)["mean"]
     assert ((high - low > 0.05) & (high - low < 0.3)).all()
     assert 4 < arviz.loo(posterior.to_arviz(scenes)).p_loo < 16  # of 10 parameters
-    assert cm.plot.uncertainty(posterior).get_title()
+    assert "90% intervals" in cm.plot.summary(posterior).axes[0].get_title()
 
 
 def test_the_predictive_ratio_is_a_ratio_of_means_and_is_saved(posterior, scenes, tmp_path):
@@ -108,11 +110,10 @@ def test_relabelling_undoes_a_shift_and_a_swap(model):
 
 
 def test_parts_that_the_prior_tells_apart_keep_their_labels(scenes):
-    from cmodel_jax.bayes.labels import exchangeable
-    from cmodel_jax.bayes.parameterisation import Parameterisation
+    model = replace(TRUTH, shape=cm.GaussianShape(MEAN, [0.05, 0.1, 0.2]))
 
     def groups(**named):
-        return exchangeable(TRUTH, Parameterisation.of(TRUTH, scenes, Priors(**named)))
+        return exchangeable(model, Parameterisation.of(model, scenes, Priors(**named)))
 
     assert groups() == [[0, 1]]
     assert groups(mean=dist.Normal(MEAN, 1)) == []
