@@ -127,7 +127,7 @@ def draws_at(
     """From the sampler's vectors, of shape (chains, draws, n)."""
     start, sites = target.start, target.sites
     flat = jax.device_get(parameters_at(target, z.reshape(-1, z.shape[-1])))
-    moving = [name for name, a in flat.items() if np.ptp(a, 0).any() or len(a) == 1]
+    moving = sorted(sites.free_parameters)
     samples = {name: flat[name].reshape(*z.shape[:2], *flat[name].shape[1:]) for name in moving}
     samples = relabel(samples, start, exchangeable(start, sites))
     posterior = PosteriorDraws(start, tuple(samples), tuple(samples.values()), diverging)

@@ -13,10 +13,10 @@ from cmodel_jax.parallel import thread_map
 
 Potential = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
-_FIRST_WIDTH = 0.05
+_FIRST_WIDTH = 0.1
 _STEP = 0.3  # of the differences, in the last round's deviations
-_MAX_ROUNDS = 8
-_MOST_GROWTH = 20.0  # of an axis in one round
+_MAX_ROUNDS = 12
+_MOST_GROWTH = 6.0  # of an axis in one round
 
 
 class Gaussian(NamedTuple):
@@ -47,7 +47,12 @@ def laplace(potential: Potential, size: int) -> Gaussian:
     """
     found = Gaussian(np.zeros(size), _FIRST_WIDTH * np.eye(size))
     require(np.isfinite(potential(found.centre)[0]), "the priors rule out the model that EM found")
+    # EM's mode can be at a boundary, where the curvature says nothing of the posterior's width.
+    for _ in range(2):
+        found = found._replace(centre=found.at(_descend(potential, found)))
+    rounds = []
     for _ in range(_MAX_ROUNDS):
+        rounds.append(found)
         steps = _STEP * np.concatenate([found.axes.T, -found.axes.T])
         values, gradients = zip(*thread_map(potential, found.centre + steps, 0), strict=True)
         if not np.isfinite(values).all():
@@ -62,8 +67,8 @@ def laplace(potential: Potential, size: int) -> Gaussian:
         move = _descend(potential, found)
         found = found._replace(centre=found.at(move))
         if np.abs(np.log(growth)).max() < 0.25 and np.abs(move).max() < 0.5:
-            break
-    return found
+            return found
+    return rounds[2]  # the later ones have run into a funnel
 
 
 def _descend(potential: Potential, gaussian: Gaussian) -> np.ndarray:

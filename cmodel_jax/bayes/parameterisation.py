@@ -30,6 +30,7 @@ from cmodel_jax.scenes import Scenes
 
 Values = dict[str, Array]
 
+_PARAMETER_OF = {"offsets": "mean", "offset_cov": "cov", "std": "cov", "correlation": "cov"}
 _POSITIVE = ("cov", "std", "clutter", "part_std", "clutter_std")
 
 
@@ -101,6 +102,10 @@ class Parameterisation(eqx.Module):
             for component in result.build(model, result.values(model)).components:
                 getattr(component, "__check_init__", lambda: None)()
         return result
+
+    @property
+    def free_parameters(self) -> set[str]:
+        return {_PARAMETER_OF.get(site, site) for site in self.priors}
 
     def distribution(self, name: str, values: Values) -> dist.Distribution:
         """Of a whole site, given the values of the earlier ones."""

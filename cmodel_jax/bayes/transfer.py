@@ -13,7 +13,7 @@ from cmodel_jax.bayes.priors import Priors
 from cmodel_jax.model.component import require
 from cmodel_jax.model.presence import IndependentPresence
 
-_WEIGHTS = np.geomspace(0.5, 64, 29)
+_WEIGHTS = np.geomspace(4, 64, 17)  # less would let a few scenes make the covariance singular
 # A few classes can agree by chance, so no prior is narrower than these.
 _LEAST_LOG_VARIANCE, _MOST_PRESENCE_WEIGHT = 0.05, 50.0
 
