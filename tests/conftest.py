@@ -26,10 +26,8 @@ def compilations():
     return record
 
 
-# Most tests compile for longer than they run. These run long, or check the numbers as shipped.
-OPTIMISED = {"test_conformance", "test_recognizer", "test_selection"}
-
-
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(autouse=True)
 def quick_compilation(request):
-    jax.config.update("jax_disable_most_optimizations", request.path.stem not in OPTIMISED)
+    """Most tests compile for longer than they run."""
+    is_optimised = request.node.get_closest_marker("optimised")
+    jax.config.update("jax_disable_most_optimizations", not is_optimised)

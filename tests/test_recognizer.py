@@ -60,6 +60,7 @@ def recognizer(home):
     return cm.load(home / "model.npz")
 
 
+@pytest.mark.optimised
 def test_python_learns_the_same_model_and_the_file_keeps_it(home, recognizer):
     learned = cm.learn(home / "train", sorted((home / "clutter").iterdir()), parts=3)
     assert learned.detector.chosen == recognizer.detector.chosen
@@ -164,6 +165,7 @@ def test_failures_are_one_line_and_overwrite_nothing(home, command, cause, monke
     assert (home / "bad" / "old.npz").read_text() == "old"
 
 
+@pytest.mark.optimised
 def test_priors_reach_an_image_model(home):
     priors = cm.bayes.Priors(
         cov=cm.bayes.RoundCovariance(9.0, 1e3, 1e3), presence=0.7, clutter=dist.Gamma(2e4, 1e4)

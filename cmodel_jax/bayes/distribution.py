@@ -14,7 +14,7 @@ from numpyro import handlers
 
 from cmodel_jax.bayes.named import on_device
 from cmodel_jax.bayes.padding import unpad
-from cmodel_jax.bayes.program import generate
+from cmodel_jax.bayes.program import steps, warn_if_cut_short
 from cmodel_jax.inference.exact import log_evidence
 from cmodel_jax.inference.potentials import LOG_PADDING
 from cmodel_jax.inference.xla import is_traced
@@ -53,12 +53,13 @@ class SceneDistribution(dist.Distribution):
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         def one(key: Any, extent: Array, origin: Array) -> Array:
-            program = handlers.block(handlers.seed(generate, key))
-            return program(self.model, extent, self.event_shape[1], origin)
+            program = handlers.block(handlers.seed(steps, key))
+            return program(self.model, extent, self.event_shape[1], origin, True)
 
         batch = (*sample_shape, *self.batch_shape)
         keys = jax.random.split(key, math.prod(batch))
-        return jax.vmap(one)(keys, *self._regions(batch, jnp)).reshape(self.shape(sample_shape))
+        padded = jax.vmap(one)(keys, *self._regions(batch, jnp))
+        return warn_if_cut_short(padded.reshape(self.shape(sample_shape)))
 
     def log_prob(self, value: Any) -> Array:
         types, _, width = self.event_shape

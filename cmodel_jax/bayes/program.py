@@ -23,6 +23,10 @@ def generate(
     model: Constellation, extent: Any, capacity: int, origin: Any = 0.0, with_object: Any = True
 ) -> Float[Array, "T capacity 1+D+A"]:
     """Draw one scene, padded as by `pad`. Each step is a site that handlers can read or set."""
+    return warn_if_cut_short(steps(model, extent, capacity, origin, with_object))
+
+
+def steps(model: Constellation, extent: Any, capacity: int, origin: Any, with_object: Any) -> Array:
     model = on_device(model)
     extent, types = jnp.atleast_1d(as_floats(extent)), model.clutter.n_types
     part_types, everyone = np.array(model.part_types), np.ones(len(model.part_types), bool)
@@ -61,10 +65,15 @@ def generate(
         points = jnp.hstack([points, drawn])
 
     totals = counts.at[part_types].add(present)[:, None, None]
-    jax.debug.callback(_warn_of_overflow, totals.max(), capacity)
     scene = jnp.concatenate([totals.repeat(capacity, 1), points[rows[:, :capacity]]], 2)
     scene = jnp.where(np.arange(capacity)[:, None] < totals, scene, 0)
     return jnp.asarray(numpyro.deterministic("scene", scene))
+
+
+def warn_if_cut_short(padded: Array) -> Array:
+    """Call it once for a batch: under `vmap`, a callback is compiled for every scene."""
+    jax.debug.callback(_warn_of_overflow, padded[..., 0].max(initial=0), padded.shape[-2])
+    return padded
 
 
 class _Step(dist.Distribution):

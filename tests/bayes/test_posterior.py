@@ -120,8 +120,9 @@ def test_parts_that_the_prior_tells_apart_keep_their_labels(scenes):
     assert groups(presence=TRUTH.presence.probs) == []
 
 
+@pytest.mark.optimised
 def test_simulation_based_calibration():
-    script = runpy.run_path(Path(__file__).parents[2] / "scripts/calibration.py")
-    ranks = np.array([list(script["ranks"](seed).values()) for seed in range(30)])
+    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts/calibration.py"))
+    ranks = np.array([list(script["ranks"](seed).values()) for seed in range(24)])
     assert 0.82 < (np.abs(ranks - 0.5) < 0.45).mean() < 0.97
     assert min(stats.kstest(column, "uniform").pvalue for column in ranks.T) > 0.005

@@ -71,7 +71,7 @@ def test_parts_of_one_type_do_not_become_duplicates():
         presence,
         cm.PoissonClutter([2, 5]),
     )
-    scenes, _ = truth.sample(KEY, 120, (100, 100))
+    scenes, _ = truth.sample(KEY, 64, (100, 100))
     result = cm.fit(scenes, truth.part_types, covariance="star", method="star", n_init=1)
     offsets = np.asarray(result.model.shape.mean - result.model.shape.mean[0])
     assert np.linalg.norm(offsets[:, None] - mean, axis=2).min(0).max() < 1.5

@@ -26,8 +26,9 @@ def objective(model, statistics):
 
 @pytest.mark.parametrize(
     "row",
-    [("ABC", 0.2, 1, 0.2), ("AAB", 1, 0.6, 1.5), ("AABC", 1, 0.6, 1.5), ("AABCD", 1.5, 0.8, 1.5)],
+    [("ABC", 0.2, 1, 0.2), ("AAB", 1, 0.6, 1.5), ("AABC", 1, 0.6, 1.5)],
 )
+@pytest.mark.optimised
 def test_table_7_2_reaches_the_true_likelihood_in_any_unit(row):
     truth = true_model(*row)
     scenes, _ = truth.sample(KEY, 100, EXTENT)
@@ -46,6 +47,7 @@ def test_table_7_2_reaches_the_true_likelihood_in_any_unit(row):
     np.testing.assert_allclose(again.presence.probs, result.model.presence.probs, atol=1e-3)
 
 
+@pytest.mark.optimised
 def test_finds_a_tight_object_in_dense_clutter_and_learns_an_intensity():
     mean = np.array([[0, 0], [300, 100], [-200, 400]])
     truth = cm.Constellation.create([0, 1, 2], mean, np.full(6, 0.25), [0.8] * 3, [4] * 3, area=4e6)

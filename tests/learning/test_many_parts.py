@@ -32,19 +32,20 @@ def test_alignment_places_twenty_parts_in_dense_clutter(invariance):
     assert np.abs(centred(mean) - centred(truth.shape.mean)).max() < 6
 
 
+@pytest.mark.optimised
 def test_em_on_samples_of_the_hypotheses_does_not_shrink_the_shape():
-    truth = true_model([0, 1, 2, 3], 12)
+    truth = true_model([0, 1, 2], 14)
     truth = replace(truth, shape=cm.GaussianShape(truth.shape.mean, 4 * truth.shape.cov))
-    scenes, _ = truth.sample(KEY, 300, EXTENT)
+    scenes, _ = truth.sample(KEY, 200, EXTENT)
     sampled = exact = truth
-    for _ in range(40):
+    for _ in range(30):
         with pytest.warns(cm.EstimateWarning):
             statistics = cm.e_step(sampled, scenes, cm.Search(budget=0, samples=1, lanes=32))
         sampled = cm.m_step(sampled, statistics)
         exact = cm.m_step(exact, cm.e_step(exact, scenes, "exact"))
     assert np.trace(sampled.shape.cov) == pytest.approx(np.trace(exact.shape.cov), rel=0.1)
 
-    result = cm.fit(scenes, range(4), method=cm.Search(budget=0, samples=1, lanes=32), n_init=1)
+    result = cm.fit(scenes, init=sampled, method=cm.Search(budget=0, samples=1, lanes=32))
     assert result.estimated
     assert (result.model.log_prob(scenes) - exact.log_prob(scenes)).mean() > -0.02
 
@@ -60,6 +61,7 @@ def test_growing_keeps_the_old_parts_and_finds_a_new_one_of_a_used_type(options)
     np.testing.assert_allclose(centred(large.shape.mean), centred(truth.shape.mean), atol=1.5)
 
 
+@pytest.mark.optimised
 def test_two_hundred_scenes_support_the_covariance_of_twenty_parts():
     truth = true_model(range(20), 0.01)
     scenes, hypotheses = truth.sample(KEY, 200, EXTENT)

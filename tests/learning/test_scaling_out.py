@@ -138,6 +138,7 @@ def test_devices_and_processes_give_the_single_model(processes, devices, plain, 
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     command = [sys.executable, "-c", WORKER, __file__, tmp_path, address, str(processes)]
     workers = [subprocess.Popen([*command, str(i)], env=environment) for i in range(processes)]
     try:

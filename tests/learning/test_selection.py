@@ -17,6 +17,7 @@ def data():
     return [TRUTH.sample(keys[i], 90, EXTENT, with_object=i == 0)[0] for i in range(2)]
 
 
+@pytest.mark.optimised
 def test_every_strategy_and_criterion_finds_the_true_parts(data, compilations):
     first = cm.select_parts(*data, 3, key=KEY)
     with compilations() as compiled:

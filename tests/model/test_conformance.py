@@ -12,6 +12,7 @@ CASES = json.loads(Path(__file__).with_name("cases.json").read_text())
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+@pytest.mark.optimised
 def test_case(case):
     rows = case["scenes"]
     model = cm.Constellation.create(**case["model"])
