@@ -22,8 +22,8 @@ from cmodel_jax.bayes.parameterisation import (
 )
 from cmodel_jax.inference.potentials import safe_log
 from cmodel_jax.inference.xla import einsum, whiten
+from cmodel_jax.model.clutter import unclaimed
 from cmodel_jax.model.component import Statistics
-from cmodel_jax.model.constellation import Constellation
 
 _EDGE = 1e-5  # a mode on the boundary is kept this far inside
 
@@ -74,7 +74,7 @@ def regress(cross: Array, cov: Array, basis: np.ndarray, seen: Array) -> Array:
     return einsum("ab,pb,pc,c->a", cross, whitening, whitening, seen)
 
 
-def presence_step(prior: Any, model: Constellation, statistics: Statistics) -> Array:
+def presence_step(prior: Any, statistics: Statistics) -> Array:
     if isinstance(prior, dist.Dirichlet):
         assert statistics.patterns is not None
         counts = jnp.maximum(statistics.patterns + jnp.asarray(prior.concentration) - 1, _EDGE)
@@ -84,14 +84,9 @@ def presence_step(prior: Any, model: Constellation, statistics: Statistics) -> A
     return ((seen + _EDGE**2) / (seen + missed + 2 * _EDGE**2)).clip(_EDGE, 1 - _EDGE)
 
 
-def clutter_step(prior: Any, model: Constellation, statistics: Statistics) -> Array:
-    left, exposure = _clutter_totals(statistics)
+def clutter_step(prior: Any, statistics: Statistics) -> Array:
+    left, exposure = unclaimed(statistics, statistics.totals[2])
     return jnp.maximum(left + prior.concentration - 1, _EDGE) / (exposure + prior.rate)
-
-
-def _clutter_totals(statistics: Statistics) -> tuple[Array, Array]:
-    counts, exposure = statistics.totals[2]
-    return counts.at[np.array(statistics.part_types)].add(-statistics.seen).clip(0), exposure
 
 
 def expected_log_likelihood(model: Any, old: Any, statistics: Statistics) -> Array:
@@ -110,7 +105,7 @@ def expected_log_likelihood(model: Any, old: Any, statistics: Statistics) -> Arr
         total += (terms * jnp.stack([scenes - statistics.seen, statistics.seen], 1)).sum()
         total += 0 if table is None else (table * statistics.patterns).sum()
     if is_built_in(model.clutter):
-        (left, exposure), counts = _clutter_totals(statistics), model.clutter.counts
+        (left, exposure), counts = unclaimed(statistics, statistics.totals[2]), model.clutter.counts
         gains = left * safe_log(counts / old.clutter.counts)
         total += (gains - exposure * (counts - old.clutter.counts)).sum()
     if model.attributes is not None and is_built_in(model.attributes):

@@ -113,7 +113,7 @@ class NamedPriors(WeakPriors):
         }
         for name, step in (("presence", presence_step), ("clutter", clutter_step)):
             if self._is_conjugate(model, name):
-                found = step(base_of(self.sites.priors[name]), model, statistics)
+                found = step(base_of(self.sites.priors[name]), statistics)
                 values[name] = found.reshape(before[name].shape)
         moved = self.sites.build(default, values)
 

@@ -50,7 +50,7 @@ def svi(
     frame = laplace(potentials[0], size)
 
     guide = (jnp.zeros(size), jnp.zeros((size, size)))
-    state, losses = _optimiser(steps).init(guide), []
+    state, taken = _optimiser(steps).init(guide), 0
     for _ in track(range(steps), "SVI", steps):
         noise, found = rng.normal(size=size), _gaussian(guide)
         which = rng.integers(len(batches))
@@ -60,8 +60,8 @@ def svi(
         )
         if np.isfinite(values).all():
             guide, state = _update(guide, state, noise, np.array(both) @ frame.axes, steps)
-        losses.append(np.mean(values) - np.log(np.diag(found.axes)).sum())
-    require(np.isfinite(losses).mean() > 0.5, "SVI met a density that is not finite: use NUTS")
+            taken += 1
+    require(taken > steps / 2, "SVI met a density that is not finite: use NUTS")
     z = frame.at(_gaussian(guide).at(rng.normal(size=(1, draws, size))))
     return draws_at(target, z, scenes, np.zeros((1, draws), bool))
 

@@ -105,11 +105,8 @@ class PoissonClutter(Clutter):
         return data.counts.sum(0), exposure.sum()
 
     def m_step(self, statistics: Statistics) -> "PoissonClutter":
-        counts, exposure = statistics.totals
-        left = counts.at[np.array(statistics.part_types)].add(-statistics.seen)
-        return eqx.tree_at(
-            lambda c: c.counts, self, (jnp.maximum(left, 0) + PSEUDO_COUNT) / exposure
-        )
+        left, exposure = unclaimed(statistics, statistics.totals)
+        return eqx.tree_at(lambda c: c.counts, self, (left + PSEUDO_COUNT) / exposure)
 
     def log_prior(self, scale: Scale) -> Array:
         return PSEUDO_COUNT * jnp.log(self.counts).sum()
@@ -121,3 +118,10 @@ class PoissonClutter(Clutter):
 
     def _log_exposure(self, log_area: Array) -> Array:
         return jnp.zeros_like(log_area) if self.log_area is None else log_area - self.log_area
+
+
+def unclaimed(statistics: Statistics, totals: tuple[Array, Array]) -> tuple[Array, Array]:
+    """From `PoissonClutter.totals`: each type's points that no part takes, and the exposure."""
+    counts, exposure = totals
+    left = counts.at[np.array(statistics.part_types)].add(-statistics.seen)
+    return jnp.maximum(left, 0), exposure
