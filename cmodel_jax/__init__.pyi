@@ -24,6 +24,7 @@ from .model.clutter import Clutter as Clutter
 from .model.clutter import PoissonClutter as PoissonClutter
 from .model.component import Statistics as Statistics
 from .model.constellation import Constellation as Constellation
+from .model.dense import DenseConstellation as DenseConstellation
 from .model.presence import IndependentPresence as IndependentPresence
 from .model.presence import JointPresence as JointPresence
 from .model.presence import Presence as Presence
@@ -31,6 +32,7 @@ from .model.queries import Posterior as Posterior
 from .model.shape import GaussianShape as GaussianShape
 from .model.shape import Shape as Shape
 from .model.star import StarShape as StarShape
-from .recognizer import Recognizer as Recognizer
+from .recognizers.base import Recognizer as Recognizer
 from .scenes import Scenes as Scenes
 from .storage import load as load
+from .vision.dinov2 import Dinov2 as Dinov2

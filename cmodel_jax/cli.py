@@ -39,8 +39,7 @@ def demo(output: Output = Path("demo.png"), seed: Seed = 0) -> None:
     print(
         f"Learning from {len(train.images)} scenes with a face and {len(train.background)} without."
     )
-    # Fewer parts than the default, to finish in about a minute.
-    recognizer = cm.learn(train.images, train.background, parts=4, seed=seed)
+    recognizer = cm.learn(train.images, train.background, seed=seed)
     curve = cm.metrics.roc(recognizer.score(test.images), recognizer.score(test.background))
     print(f"On unseen faces and unseen clutter, {len(test.images)} scenes of each:")
     _print_rates(curve)
@@ -53,19 +52,28 @@ def demo(output: Output = Path("demo.png"), seed: Seed = 0) -> None:
 @app.command()
 def learn(
     images: Images,
-    background: Background,
     output: Output,
-    method: Annotated[str, typer.Option(help="The recipe: weber.")] = "weber",
+    background: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Images that do not, if you have some.")
+    ] = None,
+    method: Annotated[str, typer.Option(help="The recipe: dense or weber.")] = "dense",
     parts: Annotated[int | None, typer.Option(help="The number of parts.")] = None,
-    components: Annotated[int, typer.Option(help="Constellations in the model: 1.")] = 1,
+    components: Annotated[int | None, typer.Option(help="The number of views.")] = None,
+    features: Annotated[
+        str | None, typer.Option(help="gradients, dinov2, or a folder with DINOv2's weights.")
+    ] = None,
     seed: Seed = 0,
 ) -> None:
-    """Learn a model from images with the object, and images without it."""
+    """Learn a model, and draw where its parts land. FILE.npz gets the picture FILE.npz.png."""
+    sheet = output.parent / f"{output.name}.png"
     _check_output(output)
-    cm.learn(images, background, method=method, parts=parts, components=components, seed=seed).save(
-        output
-    )
+    _check_output(sheet)
+    options = {"parts": parts, "components": components, "features": features, "seed": seed}
+    recognizer = cm.learn(images, background, method=method, **options)  # type: ignore[arg-type]
+    recognizer.save(output)
     print(f"Saved {_one_line(output)}")
+    cm.plot.save(cm.plot.contact_sheet(recognizer, images), sheet)
+    print(f"See where the parts landed in {_one_line(sheet)}")
 
 
 @app.command()
@@ -130,7 +138,7 @@ def evaluate(
 
 @app.command()
 def show(model: ModelFile, output: Output) -> None:
-    """Draw a model: its vocabulary, its parts and its EM history."""
+    """Draw a model: its parts, and the history of its learning."""
     _check_output(output)
     cm.plot.save(cm.plot.summary(cm.load(model)), output)
 

@@ -15,7 +15,9 @@ from cmodel_jax.metrics import Roc
 from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.shape import NormalShape
-from cmodel_jax.recognizer import Detection, Recognizer
+from cmodel_jax.recognizers.base import Detection, Recognizer
+from cmodel_jax.recognizers.dense import DenseRecognizer
+from cmodel_jax.recognizers.sparse import SparseRecognizer
 from cmodel_jax.storage import write_atomically
 from cmodel_jax.vision.images import list_images, read_image
 
@@ -46,10 +48,14 @@ def vocabulary(
 def parts(model: Constellation | Recognizer, ax: Axes | None = None) -> Axes:
     """Each part at its mean, with its ellipse of one standard deviation and its presence.
 
-    A recognizer's parts show their templates. Past two dimensions, the first two are drawn.
+    A recognizer's parts show their templates, or it is drawn as its first `view`. Past two
+    dimensions, the first two are drawn.
     """
-    ax, detector = _axes(ax), model.detector if isinstance(model, Recognizer) else None
-    model = model.model if isinstance(model, Recognizer) else model
+    if isinstance(model, DenseRecognizer):
+        return view(model, 0, ax)
+    ax, detector = _axes(ax), model.detector if isinstance(model, SparseRecognizer) else None
+    model = model.model if isinstance(model, SparseRecognizer) else model
+    assert isinstance(model, Constellation)
     require(isinstance(model.shape, NormalShape), "only a Gaussian shape can be drawn")
     mean, blocks = _means_and_blocks(model)
     count, dims = mean.shape
@@ -74,6 +80,29 @@ def parts(model: Constellation | Recognizer, ax: Axes | None = None) -> Axes:
     )
     for text in legend.get_texts():
         text.set_parse_math(False)
+    return ax
+
+
+def view(recognizer: DenseRecognizer, component: int = 0, ax: Axes | None = None) -> Axes:
+    """A dense view's box and parts over the mean of its training images. Colour gives the size."""
+    ax, own, cell = _axes(ax), recognizer.views[component], recognizer.features.cell
+    picture = np.asarray(recognizer.portraits[component])
+    rows, columns = np.divide(picture.shape, 2)
+    ax.imshow(picture, cmap="gray", extent=(-columns, columns, rows, -rows))
+    height, width = np.asarray(own.extent) * cell
+    ax.add_patch(Rectangle((-width / 2, -height / 2), width, height, fill=False, ec="lime"))
+    means, variances = (np.asarray(array)[1:] for array in (own.shape.mean, own.shape.variance))
+    for size, group in enumerate(own.appearance):
+        chosen = own.blocks == group.block
+        label = f"{chosen.sum()} of {group.filters.shape[1] * group.block * cell} pixels"
+        ax.plot(*means[chosen].T[::-1] * cell, label=label, **_style(size))
+        for mean, variance in zip(means[chosen], variances[chosen], strict=True):
+            ax.add_patch(
+                _ellipse(mean * cell, np.diag(variance) * cell**2, ec=f"C{size}", alpha=0.5)
+            )
+    ax.legend(fontsize="small", ncols=3, loc="upper center", bbox_to_anchor=(0.5, 0))
+    ax.set_title(f"View {component}: parts, with one standard deviation")
+    ax.set_axis_off()
     return ax
 
 
@@ -110,9 +139,13 @@ def detections(image: Any, record: Detection, ax: Axes | None = None) -> Axes:
         top, left, bottom, right = np.subtract(found["box"], 0.5)
         colour = "lime" if found["score"] > 0 else "orange"
         ax.add_patch(Rectangle((left, top), right - left, bottom - top, fill=False, ec=colour))
-        for f, point in enumerate(found["parts"]):
-            if point is not None:
-                ax.plot(point[1], point[0], **_style(f))
+        points = np.array([point or [np.nan] * 2 for point in found["parts"]])
+        if len(points) > len(_MARKERS):
+            colours = np.arange(len(points))
+            ax.scatter(points[:, 1], points[:, 0], 14, colours, cmap="turbo", ec="white", lw=0.4)
+            continue
+        for f, (row, column) in enumerate(points):
+            ax.plot(column, row, **_style(f))
     ax.set_title(f"probability {record['probability']:.2f}")
     ax.set_axis_off()
     return ax
@@ -132,7 +165,7 @@ def history(objectives: ArrayLike, ax: Axes | None = None) -> Axes:
     """The `history` of a fit or of a recognizer."""
     ax = _axes(ax)
     ax.plot(np.asarray(objectives), ".-")
-    ax.set(xlabel="iteration", ylabel="log likelihood + log prior", title="EM")
+    ax.set(xlabel="iteration", ylabel="objective", title="Learning")
     return ax
 
 
@@ -140,9 +173,11 @@ def summary(model: Any, curve: Roc | None = None, examples: Sequence = ()) -> Fi
     """A model, recognizer or posterior, with a ROC curve and (image, record) pairs if given."""
     is_posterior = not isinstance(model, Constellation | Recognizer)
     panels: list[tuple] = [(uncertainty if is_posterior else parts, model)]
+    if isinstance(model, DenseRecognizer):
+        panels = [(view, model, component) for component in range(len(model.views))]
+    if isinstance(model, SparseRecognizer):
+        panels.insert(0, (vocabulary, model.detector.vocabulary, model.detector.chosen))
     if isinstance(model, Recognizer):
-        detector = model.detector
-        panels = [(vocabulary, detector.vocabulary, detector.chosen), *panels]
         panels.append((history, model.history))
     if curve is not None:
         panels.append((roc, curve))
@@ -155,6 +190,23 @@ def summary(model: Any, curve: Roc | None = None, examples: Sequence = ()) -> Fi
             strip.subplots(1, len(row), squeeze=False)[0], row, strict=True
         ):
             draw(*arguments, ax=ax)
+    return figure
+
+
+def contact_sheet(recognizer: Recognizer, images: Any, count: int = 24) -> Figure:
+    """Where the parts land in up to `count` images, taken evenly and shown best first."""
+    sources = list_images(images)
+    require(sources and count > 0, "a contact sheet needs at least one image")
+    shown = [
+        sources[i] for i in np.linspace(0, len(sources) - 1, min(count, len(sources)), dtype=int)
+    ]
+    records = recognizer.detect(shown, top=1)
+    columns = min(len(shown), 6)
+    rows = math.ceil(len(shown) / columns)
+    figure = Figure(figsize=(2.6 * columns, 2.2 * rows))
+    figure.subplots_adjust(0.005, 0.005, 0.995, 1 - 0.14 / rows, 0.03, 0.18)
+    for cell, i in enumerate(np.argsort([-record["score"] for record in records]), 1):
+        detections(shown[i], records[i], figure.add_subplot(rows, columns, cell))
     return figure
 
 

@@ -1,13 +1,16 @@
 """Progress bars, on standard error, where someone is watching."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
+from cmodel_jax.parallel import thread_map
+
 T = TypeVar("T")
+R = TypeVar("R")
 
 
 @contextmanager
@@ -31,3 +34,8 @@ def track(items: Iterable[T], label: str, total: int) -> Iterator[T]:
         for item in items:
             yield item
             advance(1)
+
+
+def map_with_bar(label: str, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`map` on all cores."""
+    return list(track(thread_map(function, items), label, len(items)))

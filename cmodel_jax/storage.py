@@ -29,7 +29,13 @@ _MODULES = {
     "PoissonClutter": "model.clutter",
     "GaussianAttributes": "model.attributes",
     "PosteriorDraws": "bayes.draws",
-    "Recognizer": "recognizer",
+    "DenseConstellation": "model.dense",
+    "PatchAppearance": "model.dense",
+    "SparseRecognizer": "recognizers.sparse",
+    "DenseRecognizer": "recognizers.dense",
+    "Gradients": "vision.gradients",
+    "Dinov2": "vision.dinov2",
+    "OwnFeatures": "vision.features",
     "TemplateDetector": "vision.detector",
 }
 
@@ -42,8 +48,8 @@ def save(model: Any, path: str | Path) -> None:
     write_atomically(path, lambda file: np.savez_compressed(file, allow_pickle=False, **arrays))
 
 
-def load(path: str | Path, components: tuple[type, ...] = ()) -> Any:
-    """Read what a `save` method wrote. List any classes of your own in `components`."""
+def load(path: str | Path, components: tuple[Callable[..., Any], ...] = ()) -> Any:
+    """Read what a `save` method wrote. List your own classes and functions in `components`."""
     try:
         with zipfile.ZipFile(path) as archive:
             arrays = {
@@ -58,7 +64,7 @@ def load(path: str | Path, components: tuple[type, ...] = ()) -> Any:
                 f"saved in the newer format {header['version']}, and this version reads up to"
                 f" {VERSION}: upgrade cmodel_jax"
             )
-        return _build(header["model"], arrays, {kind.__name__: kind for kind in components})
+        return _build(header["model"], arrays, {_name(own): own for own in components})
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
@@ -87,6 +93,8 @@ def _describe(value: Any, name: str, arrays: dict[str, Any]) -> Any:
     if isinstance(value, jax.Array | np.ndarray):
         arrays[name] = np.asarray(value)
         return {"array": name}
+    if callable(value) and name.endswith(".function"):  # code is named, never stored
+        return {"function": _name(value)}
     if dataclasses.is_dataclass(value):
         fields = {
             field.name: _describe(getattr(value, field.name), f"{name}.{field.name}", arrays)
@@ -102,14 +110,16 @@ def _describe(value: Any, name: str, arrays: dict[str, Any]) -> Any:
     raise InputError(f"{name} cannot be saved: it is a {type(value).__name__}")
 
 
-def _build(description: Any, arrays: dict[str, np.ndarray], own: dict[str, type]) -> Any:
+def _build(description: Any, arrays: dict[str, np.ndarray], own: dict[str, Any]) -> Any:
     if isinstance(description, list):
         return tuple(_build(item, arrays, own) for item in description)
     if not isinstance(description, dict):
         return description
     if "array" in description:
         return jnp.asarray(arrays[description["array"]])
-    kind = own.get(description["class"]) or _package_class(description["class"])
+    if "function" in description:
+        return _find("function", description["function"], own)
+    kind = _find("class", description["class"], own)
     # A constructor's arguments need not be the fields, so set those, then run the class's checks.
     built: Any = object.__new__(kind)
     for field in dataclasses.fields(kind):
@@ -121,7 +131,13 @@ def _build(description: Any, arrays: dict[str, np.ndarray], own: dict[str, type]
     return built
 
 
-def _package_class(name: str) -> type:
-    if name not in _MODULES:
-        raise InputError(f"it uses the class {name}: pass that to load as components=({name},)")
+def _name(own: Any) -> str:
+    return getattr(own, "__name__", type(own).__name__)
+
+
+def _find(kind: str, name: str, own: dict[str, Any]) -> Any:
+    if name in own:
+        return own[name]
+    if kind != "class" or name not in _MODULES:
+        raise InputError(f"it uses the {kind} {name}: pass that to load as components=({name},)")
     return getattr(importlib.import_module(f"cmodel_jax.{_MODULES[name]}"), name)

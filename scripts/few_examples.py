@@ -120,7 +120,7 @@ def main() -> None:
     def recognizer(name: str) -> cm.Recognizer:
         if not (path := arguments.models / f"{name}.npz").exists():
             images = list_images(data / name / "train")[:100]
-            cm.learn(images, data / "background/train", parts=4).save(path)
+            cm.learn(images, data / "background/train", method="weber", parts=4).save(path)
         return cm.load(path)
 
     print("In brackets: the share of maximum likelihood's excess error that is removed.")

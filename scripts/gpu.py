@@ -11,6 +11,7 @@ import numpy as np
 from race import as_product, problem, timed
 
 import cmodel_jax as cm
+from cmodel_jax.methods import METHODS
 
 CASES = [(4, 30, 2000), (5, 20, 1000), (6, 20, 100)]  # parts, candidates a type, scenes
 
@@ -38,11 +39,12 @@ def main() -> None:
         print(f"| {parts} | {candidates} | {count} | {rate:.1e} | {1e3 * step:.1f} | {first:.1f} |")
 
     train, unseen = cm.datasets.faces_in_clutter()
-    start = time.perf_counter()
-    recognizer = cm.learn(train.images, train.background)
-    seconds = time.perf_counter() - start
-    curve = cm.metrics.roc(recognizer.score(unseen.images), recognizer.score(unseen.background))
-    print(f"learn on the demo's images: {seconds:.0f} s, error {curve.equal_error_rate:.1%}")
+    for method in METHODS:
+        start = time.perf_counter()
+        recognizer = cm.learn(train.images, train.background, method=method)
+        seconds = time.perf_counter() - start
+        curve = cm.metrics.roc(recognizer.score(unseen.images), recognizer.score(unseen.background))
+        print(f"{method} on the demo's images: {seconds:.0f} s, error {curve.equal_error_rate:.1%}")
     sys.exit(failed)
 
 

@@ -7,30 +7,15 @@ import sys
 import numpy as np
 import numpyro.distributions as dist
 import pytest
+from pictures import OBJECT, SIDE, inside, scene, scenes
 from PIL import Image
-from skimage import data
 from skimage.transform import rescale
 
 import cmodel_jax as cm
 from cmodel_jax import cli
+from cmodel_jax.vision.images import list_images
 
 pytestmark = pytest.mark.xdist_group("recognizer")  # one worker learns the model, once
-
-OBJECT = rescale(data.camera()[80:200, 170:290] / 255, 0.35, anti_aliasing=True)
-SIDE = len(OBJECT)
-
-
-def scene(rng, *corners, shape=(80, 110)):
-    top, left = rng.integers(200, size=2)
-    image = 0.3 + 0.4 * data.gravel()[top : top + shape[0], left : left + shape[1]] / 255
-    for row, column in corners:
-        image[row : row + SIDE, column : column + SIDE] = OBJECT
-    return (255 * (image + rng.normal(0, 0.01, shape)).clip(0, 1)).astype(np.uint8)
-
-
-def inside(points, corner, scale=1):
-    offsets = np.array([p for p in points if p is not None]) / scale - corner
-    return ((offsets > -5) & (offsets < SIDE + 5)).all()
 
 
 def cmodel(*arguments):
@@ -44,28 +29,55 @@ def home(tmp_path_factory):
     home, rng = tmp_path_factory.mktemp("home"), np.random.default_rng(0)
     for name, count in [("train", 20), ("clutter", 20), ("test", 6), ("test-clutter", 6)]:
         (home / name).mkdir()
-        for i in range(count):
-            corners = [] if "clutter" in name else [rng.integers((80 - SIDE, 110 - SIDE))]
-            Image.fromarray(scene(rng, *corners)).save(home / name / f"{i}.png")
+        for i, image in enumerate(scenes(rng, count, None if "clutter" in name else OBJECT)):
+            Image.fromarray(image).save(home / name / f"{i}.png")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(home / "cache"))
-        options = ["--background", home / "clutter", "--parts", 3, "-o", home / "model.npz"]
+        options = ["--background", home / "clutter", "-o", home / "model.npz"]
         result = cmodel("learn", home / "train", *options)
         assert result.returncode == 0, result.stderr
         yield home
 
 
 @pytest.fixture(scope="module")
-def recognizer(home):
+def dense(home):
     return cm.load(home / "model.npz")
 
 
+@pytest.fixture(scope="module")
+def weber(home):
+    options = {"method": "weber", "parts": 3, "patch_sizes": (11,)}
+    cm.learn(home / "train", home / "clutter", **options).save(home / "weber.npz")
+    return cm.load(home / "weber.npz")
+
+
+@pytest.fixture(params=["dense", "weber"])
+def recognizer(request):
+    return request.getfixturevalue(request.param)
+
+
 @pytest.mark.optimised
-def test_python_learns_the_same_model_and_the_file_keeps_it(home, recognizer):
-    learned = cm.learn(home / "train", sorted((home / "clutter").iterdir()), parts=3)
-    assert learned.detector.chosen == recognizer.detector.chosen
+def test_python_learns_the_same_model_and_the_file_keeps_it(home, dense):
+    learned = cm.learn(home / "train", sorted((home / "clutter").iterdir()))
     learned.save(home / "again.npz")
-    assert cm.load(home / "again.npz").detect(home / "test") == learned.detect(home / "test")
+    records = learned.detect(home / "test")
+    assert cm.load(home / "again.npz").detect(home / "test") == records
+    assert dense.detect(home / "test") == records
+
+
+def test_learn_leaves_a_contact_sheet_that_is_never_taken_for_a_photograph(home):
+    assert np.asarray(Image.open(home / "model.npz.png").convert("L")).std() > 10
+    assert home / "model.npz.png" not in list_images(home)
+
+
+@pytest.mark.parametrize("factor", [0.65, 1.7])
+def test_dense_finds_the_object_mirrored_and_at_another_size(dense, factor):
+    thing = rescale(OBJECT[:, ::-1], factor, anti_aliasing=factor < 1)
+    (record,) = dense.detect(scene(np.random.default_rng(4), (5, 25), thing=thing))
+    (found,) = record["objects"]
+    corners = np.reshape(found["box"], (2, 2))
+    np.testing.assert_allclose(corners.mean(0), np.add((5, 25), len(thing) / 2), atol=6 * factor)
+    np.testing.assert_allclose(np.ptp(corners, axis=0), len(thing), rtol=0.35)
 
 
 def test_finds_the_object_where_it_is(recognizer):
@@ -107,7 +119,7 @@ def test_blank_and_tiny_images_score_low(recognizer):
     ]
     for record in recognizer.detect(images, top=1):
         assert -100 < record["score"] < 0
-        assert record["objects"] == []
+        assert all(found["score"] < 0 for found in record["objects"])
     assert recognizer.score([]).shape == (0,)
 
 
@@ -126,14 +138,18 @@ def test_detect_reports_good_images_beside_broken_ones(home, tmp_path):
     assert (tmp_path / "é $1$-2.png").exists()
 
 
-def test_evaluate_and_show(home, tmp_path, capsys):
+def test_evaluate(home, tmp_path, capsys):
     cli.evaluate(
         home / "model.npz", home / "test", home / "test-clutter", True, tmp_path / "roc.svg"
     )
     rates = json.loads(capsys.readouterr().out)
     assert rates == {"equal_error_rate": 0, "auc": 1, "detection_rate_at_zero_false_alarms": 1}
     assert "Equal error rate" in (tmp_path / "roc.svg").read_text()
-    cli.show(home / "model.npz", tmp_path / "model.png")
+
+
+def test_show(recognizer, tmp_path):
+    recognizer.save(tmp_path / "model.npz")
+    cli.show(tmp_path / "model.npz", tmp_path / "model.png")
     assert np.asarray(Image.open(tmp_path / "model.png").convert("L")).std() > 10
 
 
@@ -142,9 +158,15 @@ def test_evaluate_and_show(home, tmp_path, capsys):
     [
         ("learn empty --background ../clutter -o old.npz", "empty: no images"),
         ("learn nowhere --background ../clutter -o old.npz", "nowhere: No such file"),
-        ("learn blank --background ../clutter -o old.npz", "0 recurring patterns"),
+        ("learn blank --background ../clutter -o old.npz --method weber", "0 recurring patterns"),
+        ("learn blank -o old.npz", "are blank"),
+        ("learn ../train/0.png -o old.npz", "at least 3 images"),
+        ("learn ../train -o old.npz --method weber", "needs background"),
+        ("learn ../train -o old.npz --method weber --features dinov2", "no option 'features'"),
+        ("learn ../train -o old.npz --features sift", "no features 'sift'"),
+        ("learn ../train -o old.npz --features empty", "cannot read DINOv2's weights"),
         ("learn ../train --background ../clutter -o nowhere/new.npz", "folder does not exist"),
-        ("learn ../train --background ../clutter -o old.npz --parts 30", "1 to 7 parts"),
+        ("learn ../train --background ../clutter -o old.npz --parts 300", "1 to 200 parts"),
         ("learn ../train --background ../clutter -o old.npz --method x", "no method 'x'"),
         ("detect old.npz ../test", "old.npz: damaged"),
         ("show ../model.npz -o old.npz", "must end in .png"),
@@ -154,7 +176,8 @@ def test_failures_are_one_line_and_overwrite_nothing(home, command, cause, monke
     for name in ("empty", "blank"):
         (home / "bad" / name).mkdir(parents=True, exist_ok=True)
     monkeypatch.chdir(home / "bad")
-    Image.new("L", (50, 50)).save("blank/a.png")
+    for name in "abc":
+        Image.new("L", (50, 50)).save(f"blank/{name}.png")
     (home / "bad" / "old.npz").write_text("old")
     monkeypatch.setattr(sys, "argv", ["cmodel", *command.split()])
     monkeypatch.setattr(cli.os, "environ", dict(cli.os.environ))
@@ -166,12 +189,12 @@ def test_failures_are_one_line_and_overwrite_nothing(home, command, cause, monke
 
 
 @pytest.mark.optimised
-def test_priors_reach_an_image_model(home):
+def test_priors_reach_webers_model(home):
     priors = cm.bayes.Priors(
         cov=cm.bayes.RoundCovariance(9.0, 1e3, 1e3), presence=0.7, clutter=dist.Gamma(2e4, 1e4)
     )
     folders = home / "train", home / "clutter"
-    recognizer = cm.learn(*folders, parts=2, patch_sizes=(11,), priors=priors)
+    recognizer = cm.learn(*folders, method="weber", parts=2, patch_sizes=(11,), priors=priors)
     np.testing.assert_allclose(recognizer.model.presence.probs, 0.7)
     np.testing.assert_allclose(recognizer.model.clutter.counts, 2, rtol=0.02)
     np.testing.assert_allclose(np.diag(recognizer.model.shape.cov), 9, rtol=0.15)

@@ -1,45 +1,50 @@
 """Recipes that turn training images into a `Recognizer`."""
 
+import importlib
+import inspect
 from typing import TYPE_CHECKING, Any
 
-from cmodel_jax.methods import weber
 from cmodel_jax.model.component import require
-from cmodel_jax.recognizer import Recognizer
+from cmodel_jax.recognizers.base import Recognizer
 from cmodel_jax.vision.images import list_images
 
 if TYPE_CHECKING:
     from cmodel_jax.bayes.priors import Priors
 
-METHODS = {"weber": weber.learn}
+METHODS = ("dense", "weber")  # modules here, each with a function `learn`
 
 
 def learn(
     images: Any,
-    background: Any,
+    background: Any = None,
     *,
-    method: str = "weber",
+    method: str = "dense",
     parts: int | None = None,
-    components: int = 1,
+    components: int | None = None,
     seed: int = 0,
     priors: "Priors | None" = None,
     **options: Any,
 ) -> Recognizer:
-    """Learn an object from images that show it somewhere, and images that do not.
+    """Learn an object from images that show it somewhere.
 
     Parameters
     ----------
-    images, background : a folder, a list of paths or a list of arrays
-    parts : the number of parts; by default the method's own
-    components : the number of constellations in the model, which must be 1
+    images : a folder, a list of paths or a list of arrays
+    background : likewise, images without the object. The method dense can do without
+    parts, components : the parts of each constellation, and the number of constellations
     seed : the same seed and images give the same model
     priors : `cm.bayes.Priors` for the constellation, in the pixels of the shrunk images
-    options : the method's own; see `cmodel_jax.methods.weber.learn`
+    options : the method's own; see `learn` in `cmodel_jax.methods.dense` and `.weber`
     """
     require(method in METHODS, f"there is no method {method!r}: choose from {', '.join(METHODS)}")
-    require(components == 1, "mixtures are not supported: components must be 1")
-    if parts is not None:
-        options["parts"] = parts
-    sources, background_sources = list_images(images), list_images(background)
+    recipe = importlib.import_module(f"{__name__}.{method}").learn
+    options |= {"parts": parts, "components": components}
+    options = {name: value for name, value in options.items() if value is not None}
+    for name in options:
+        known = name in inspect.signature(recipe).parameters
+        require(known, f"the method {method} has no option {name!r}")
+    sources = list_images(images)
     require(sources, "there are no images of the object")
-    require(background_sources, "there are no background images")
-    return METHODS[method](sources, background_sources, seed=seed, priors=priors, **options)
+    background_sources = [] if background is None else list_images(background)
+    require(background is None or background_sources, "there are no background images")
+    return recipe(sources, background_sources, seed=seed, priors=priors, **options)

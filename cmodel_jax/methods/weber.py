@@ -1,8 +1,8 @@
 """Weber's method: a vocabulary of patches, correlation, and a search for the best few parts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -11,9 +11,8 @@ from sklearn.linear_model import LogisticRegression
 from cmodel_jax.learning.selection import Strategy, search
 from cmodel_jax.learning.trials import Criterion, Trial, Trials
 from cmodel_jax.model.component import require
-from cmodel_jax.parallel import thread_map
-from cmodel_jax.progress import track
-from cmodel_jax.recognizer import Recognizer
+from cmodel_jax.progress import map_with_bar
+from cmodel_jax.recognizers.sparse import SparseRecognizer
 from cmodel_jax.scenes import Scenes
 from cmodel_jax.vision import correlation
 from cmodel_jax.vision.detector import TemplateDetector
@@ -44,13 +43,14 @@ def learn(
     seed: int = 0,
     priors: "Priors | None" = None,
     parts: int = MAX_PARTS,
+    components: int = 1,
     patch_sizes: Sequence[int] = (11, 15),
     high_pass: float | None = None,
     max_side: int = 223,
     scales: Sequence[float] = (0.8, 1.0, 1.25),
     strategy: Strategy = "add-one-take-one",
     criterion: Criterion = "auc",
-) -> Recognizer:
+) -> SparseRecognizer:
     """Chapters 6 and 7 of the thesis, keeping the detector's response as in section 9.7.
 
     EM sees each image at a slightly random size, and choices are validated on the originals and on
@@ -64,15 +64,17 @@ def learn(
     scales : detection searches copies of an image resized by these factors (3.3.2)
     strategy, criterion : as in `cm.select_parts`
     """
+    require(background, "the method weber needs background images")
+    require(components == 1, "the method weber has no mixtures: components must be 1")
     require(1 <= parts <= MAX_PARTS, f"the method weber takes 1 to {MAX_PARTS} parts, not {parts}")
     require(min(patch_sizes, default=0) >= 3, "patch_sizes must be at least 3")
     require(len(scales) and all(0 < s <= 4 for s in scales), "scales must be above 0 and up to 4")
     rng = np.random.default_rng(seed)
-    gray = _each("Reading", lambda s: read_image(s, max_side).pixels, [*images, *background])
+    gray = map_with_bar("Reading", lambda s: read_image(s, max_side).pixels, [*images, *background])
     positives, negatives = gray[: len(images)], gray[len(images) :]
 
     filtered = [correlation.high_pass(image, high_pass) for image in positives]
-    found = _each("Interest points", lambda image: forstner_points(image).points, positives)
+    found = map_with_bar("Interest points", lambda image: forstner_points(image).points, positives)
     vocabulary: tuple[np.ndarray, ...] = ()
     for size in patch_sizes:
         patches = np.concatenate(
@@ -87,12 +89,14 @@ def learn(
     )
     every = tuple(range(len(vocabulary)))
     detector = TemplateDetector(vocabulary, np.zeros(len(every)), every, _CANDIDATES, high_pass)
-    clutter = _each("Correlating the background", detector.peaks, negatives)
+    clutter = map_with_bar("Correlating the background", detector.peaks, negatives)
     detector = detector.with_thresholds(clutter, _CLUTTER_RATE)
 
     def detect(sizes: tuple[float, float]) -> Scenes:
         jobs = list(zip(positives, rng.uniform(*sizes, len(positives)), strict=True))
-        return Scenes.concatenate(_each("Correlating", lambda job: detector(rescale(*job)), jobs))
+        return Scenes.concatenate(
+            map_with_bar("Correlating", lambda job: detector(rescale(*job)), jobs)
+        )
 
     sets = (
         detect(_TRAINING_SCALES),
@@ -107,13 +111,9 @@ def learn(
         smaller = Trials(*sets, _SEARCHED_PARTS, *settings, priors and priors.for_any_size())
         best = search(smaller, strategy, _SHORTLIST, trials)
     detector = replace(detector, chosen=best.types)
-    return Recognizer(
-        "weber", detector, best.model, max_side, tuple(scales), *_calibrate(best), best.history
+    return SparseRecognizer(
+        "weber", max_side, *_calibrate(best), best.history, detector, best.model, tuple(scales)
     )
-
-
-def _each(label: str, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    return list(track(thread_map(function, items), label, len(items)))
 
 
 def _calibrate(trial: Trial) -> tuple[float, float]:

@@ -88,11 +88,16 @@ def _in_folder(folder: Path) -> list[Path]:
             for name in sorted(folders)
             if not name.startswith(".") and Path(parent, name).resolve() not in visited
         ]
-        files += [Path(parent, name) for name in names if not name.startswith(".")]
+        files += [Path(parent, name) for name in names if not _is_passed_over(name)]
     images = sorted(path for path in files if path.suffix.lower() in _SUFFIXES or _is_photo(path))
     if not images:
         raise InputError(f"{folder}: no images in this folder")
     return images
+
+
+def _is_passed_over(name: str) -> bool:
+    """Hidden files, and the contact sheet that `cmodel learn` leaves beside a model."""
+    return name.startswith(".") or name.endswith(".npz.png")
 
 
 def _is_photo(path: Path) -> bool:

@@ -1,0 +1,32 @@
+"""Hold images out of training, and turn log R on them into log odds."""
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+_HELD_OUT = 0.2
+_FEWEST_GROUPS = 4
+
+
+def hold_out(groups: Int[np.ndarray, "I"], rng: np.random.Generator) -> Bool[np.ndarray, "I"]:
+    """About a fifth of the images, in whole groups. None, if there are too few groups."""
+    held, sizes = np.zeros(len(groups), bool), np.bincount(groups)
+    if len(sizes) < _FEWEST_GROUPS:
+        return held
+    wanted = max(_HELD_OUT * len(groups), 2)
+    for group in rng.permutation(len(sizes)):
+        if held.sum() < wanted and held.sum() + sizes[group] <= 1.5 * wanted:
+            held |= groups == group
+    return held
+
+
+def log_odds_line(positive: np.ndarray, negative: np.ndarray) -> tuple[float, float]:
+    """The slope and intercept for even prior odds."""
+    from sklearn.linear_model import LogisticRegression
+
+    ratios = np.append(positive, negative)
+    spread = np.sqrt((positive.var() + negative.var()) / 2) + 0.05 * ratios.std() + 1e-3
+    labels = np.arange(len(ratios)) < len(positive)
+    line = LogisticRegression(C=3, class_weight="balanced").fit(ratios[:, None] / spread, labels)
+    # Even if nothing was learned, more evidence must rank higher.
+    slope = max(float(line.coef_[0, 0]), 1e-3) / spread
+    return float(slope), float(line.intercept_[0])

@@ -1,0 +1,124 @@
+"""A star of parts over a grid of descriptors, with no detector before it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Float
+
+from cmodel_jax.inference.dense import GridParts, best_cells, part_terms
+from cmodel_jax.model.component import require
+from cmodel_jax.model.presence import IndependentPresence
+from cmodel_jax.model.star import StarShape
+
+_MOST_EVIDENCE = 12.0  # that one patch can give, as a logarithm
+
+
+class Grid(NamedTuple):
+    """Descriptors less the clutter's mean. Cells outside the image are 0 in both arrays."""
+
+    cells: Float[Any, "... H W C"]
+    inside: Float[Any, "... H W"]
+
+
+class PatchAppearance(eqx.Module):
+    """Parts of one size, which see a patch of S x S blocks of `block` x `block` cells.
+
+    The log ratio of two Gaussians with one covariance is linear: `filters` . patch + `bias`.
+    """
+
+    filters: Float[Array, "F S S C"]
+    bias: Float[Array, "F"]
+    block: int = eqx.field(static=True)
+
+
+class DenseConstellation(eqx.Module):
+    """One view of an object. Lengths are in cells.
+
+    The shape's part 0 is the landmark, which is the object's centre and is never seen. Its other
+    parts are those of `presence`, and of each `appearance` in turn.
+    """
+
+    shape: StarShape
+    presence: IndependentPresence
+    appearance: tuple[PatchAppearance, ...]
+    extent: Float[Array, "2"]  # the height and width of the object's box
+
+    def __check_init__(self) -> None:
+        counts = len(self.shape.mean) - 1, len(self.presence.probs), len(self.blocks)
+        require(len(set(counts)) == 1, f"shape, presence and appearance have {counts} parts")
+
+    @property
+    def blocks(self) -> np.ndarray:
+        """Each part's block size."""
+        return np.concatenate([[group.block] * len(group.bias) for group in self.appearance])
+
+    def mirrored(self, channels: np.ndarray) -> "DenseConstellation":
+        """Flipped left to right, given the order that flipping puts the channels in."""
+        filters = [
+            np.asarray(group.filters)[:, :, ::-1][..., channels] for group in self.appearance
+        ]
+        return eqx.tree_at(
+            lambda view: [view.shape.mean, *(group.filters for group in view.appearance)],
+            self,
+            [jnp.asarray(a) for a in (np.asarray(self.shape.mean) * [1, -1], *filters)],
+        )
+
+    def locate(self, grid: Grid, landmark: Array) -> tuple[Float[Array, "F 2"], Float[Array, "F"]]:
+        """Each part's most probable position, and the probability that it is present."""
+        found = [best_cells(parts, landmark) for parts in _grid_parts([self], grid)]
+        positions, present = map(jnp.concatenate, zip(*found, strict=True))
+        return positions, present
+
+
+def log_terms(
+    views: Sequence[DenseConstellation], grid: Grid, rows: Array, columns: Array
+) -> list[Float[Array, "F R C"]]:
+    """For each view, its parts' terms. Their sum is log R, given the landmark's place.
+
+    The views must have the same block sizes.
+    """
+    groups = zip(*(view.appearance for view in views), strict=True)
+    pieces = [
+        jnp.split(part_terms(parts, rows, columns), np.cumsum([len(g.bias) for g in alike])[:-1])
+        for parts, alike in zip(_grid_parts(views, grid), groups, strict=True)
+    ]
+    return [jnp.concatenate(own) for own in zip(*pieces, strict=True)]
+
+
+def in_blocks(cells: Any, block: int) -> Any:
+    """The mean of each whole block of an (H, W, C) array, in NumPy or JAX."""
+    height, width = (side // block * block for side in cells.shape[:2])
+    corners = np.ndindex(block, block)
+    return sum(cells[a:height:block, b:width:block] for a, b in corners) / block**2
+
+
+def _grid_parts(views: Sequence[DenseConstellation], grid: Grid) -> list[GridParts]:
+    """The parts of each size, of all the views together: one wide product is faster."""
+
+    def arrays(view: DenseConstellation, size: int) -> tuple[Array, ...]:
+        group = view.appearance[size]
+        own = np.flatnonzero(view.blocks == group.block)
+        first, last = own[0], own[-1] + 1
+        geometry = view.shape.mean[1:], view.shape.variance[1:], view.presence.probs
+        return group.filters, group.bias, *(array[first:last] for array in geometry)
+
+    found = []
+    for size, block in enumerate(group.block for group in views[0].appearance):
+        alike = zip(*(arrays(view, size) for view in views), strict=True)
+        filters, bias, *geometry = map(jnp.concatenate, alike)
+        responses = lax.conv_general_dilated(
+            in_blocks(grid.cells, block)[None],
+            filters.transpose(1, 2, 3, 0),
+            (1, 1),
+            "SAME",
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            precision="highest",
+        )[0]
+        ratios = jnp.exp(jnp.minimum(responses + bias, _MOST_EVIDENCE))
+        ratios *= in_blocks(grid.inside[..., None], block)
+        found.append(GridParts(ratios.transpose(2, 0, 1), block, *geometry))
+    return found

@@ -1,0 +1,62 @@
+"""Dense constellations, applied to images."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float, UInt8
+
+from cmodel_jax.inference.xla import wide_jit
+from cmodel_jax.model.dense import DenseConstellation
+from cmodel_jax.recognizers.base import FoundObject, Recognizer, Verdict, wants_more
+from cmodel_jax.recognizers.search import Hit, Search, window, window_size
+from cmodel_jax.vision.features import Features
+from cmodel_jax.vision.images import WorkingImage
+from cmodel_jax.vision.pyramid import Pyramid
+
+_locate = wide_jit(DenseConstellation.locate).on_one_thread  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True, eq=False)
+class DenseRecognizer(Recognizer):
+    """Parts may lie on any cell of `features`. Each view also stands for its mirror image."""
+
+    features: Features
+    views: tuple[DenseConstellation, ...]
+    clutter_mean: Float[np.ndarray, "C"]
+    top_zoom: float  # the search runs from this enlargement of the image down
+    portraits: tuple[UInt8[np.ndarray, "H W"], ...]  # each view's training images, averaged
+
+    @functools.cached_property
+    def _search(self) -> Search:
+        return Search(self.views, self.features, self.clutter_mean)
+
+    @functools.cached_property
+    def _window_size(self) -> np.ndarray:
+        return window_size(self.views, self.features)
+
+    def _look(self, image: WorkingImage, top: int | None) -> Verdict:
+        pyramid = Pyramid(image.pixels, self.features)
+        sweep = self._search.sweep(pyramid, self.top_zoom)
+        score, hits = self._score(sweep.log_ratio), sweep.hits()
+        objects: list[FoundObject] = []
+        while wants_more(len(objects), score, top) and (hit := next(hits, None)):
+            if not wants_more(len(objects), self._score(hit.log_ratio), top):
+                break
+            objects.append(self._object(image, pyramid, hit))
+        return score, objects
+
+    def _score(self, log_ratio: float) -> float:
+        return self.slope * log_ratio + self.intercept
+
+    def _object(self, image: WorkingImage, pyramid: Pyramid, hit: Hit) -> FoundObject:
+        size, place = self._window_size, hit.place
+        grid = window(pyramid, place, size, self._search.mean)
+        cells, present = map(np.asarray, _locate(self.views[hit.view], grid, np.float32(size / 2)))
+        offsets = (cells - size / 2) * (1, -1 if place.mirrored else 1)
+        points = (place.centre + offsets * self.features.cell / place.zoom).clip(
+            0.5, pyramid.shape - 0.5
+        )
+        corners, points = (image.to_original(each - 0.5) for each in (hit.corners, points))
+        score = self._score(hit.log_ratio)
+        return self._found(image, score, corners, points, present > 0.5, hit.view)

@@ -1,0 +1,22 @@
+"""Find shots that are nearly the same picture."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Int
+from PIL import Image
+from scipy.ndimage import gaussian_filter
+from scipy.sparse.csgraph import connected_components
+
+_SIDE = 24
+_ALIKE = 0.8  # correlation of thumbnails without their shading
+
+
+def duplicate_groups(images: Sequence[Image.Image]) -> Int[np.ndarray, "I"]:
+    """A number for each image, shared with its resized, retouched, shifted or mirrored copies."""
+    small = np.array([image.resize((_SIDE, _SIDE), Image.Resampling.BOX) for image in images], "f")
+    detail = gaussian_filter(small, (0, 0.7, 0.7)) - gaussian_filter(small, (0, 2, 2))
+    detail /= np.linalg.norm(detail, axis=(1, 2), keepdims=True) + 1e-3
+    flat, mirrored = (each.reshape(len(images), -1) for each in (detail, detail[..., ::-1]))
+    alike = (flat @ flat.T > _ALIKE) | (flat @ mirrored.T > _ALIKE)
+    return connected_components(alike, directed=False)[1]

@@ -1,0 +1,29 @@
+"""Small scenes with a known object in them."""
+
+import numpy as np
+from skimage import data
+from skimage.transform import rescale
+
+OBJECT = rescale(data.camera()[80:200, 170:290] / 255, 0.35, anti_aliasing=True)
+SIDE = len(OBJECT)
+
+
+def scene(rng, *corners, shape=(80, 110), thing=OBJECT):
+    top, left = rng.integers(200, size=2)
+    image = 0.3 + 0.4 * data.gravel()[top : top + shape[0], left : left + shape[1]] / 255
+    for row, column in corners:
+        image[row : row + len(thing), column : column + len(thing)] = thing
+    return (255 * (image + rng.normal(0, 0.01, shape)).clip(0, 1)).astype(np.uint8)
+
+
+def inside(points, corner, scale=1, margin=5):
+    offsets = np.array([p for p in points if p is not None]) / scale - corner
+    return ((offsets > -margin) & (offsets < SIDE + margin)).all()
+
+
+def scenes(rng, count, thing=OBJECT):
+    """With `thing` anywhere in each, or with nothing."""
+    if thing is None:
+        return [scene(rng) for _ in range(count)]
+    corners = rng.integers((80 - len(thing), 110 - len(thing)), size=(count, 2))
+    return [scene(rng, corner, thing=thing) for corner in corners]
