@@ -65,7 +65,7 @@ def learn(
     seed: Seed = 0,
 ) -> None:
     """Learn a model, and draw where its parts land. FILE.npz gets the picture FILE.npz.png."""
-    sheet = output.parent / f"{output.name}.png"
+    sheet = output.parent / f"{output.name.removesuffix('.npz')}.npz.png"
     _check_output(output)
     _check_output(sheet)
     options = {"parts": parts, "components": components, "features": features, "seed": seed}

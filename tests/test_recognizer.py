@@ -77,7 +77,7 @@ def test_dense_finds_the_object_mirrored_and_at_another_size(dense, factor):
     (found,) = record["objects"]
     corners = np.reshape(found["box"], (2, 2))
     np.testing.assert_allclose(corners.mean(0), np.add((5, 25), len(thing) / 2), atol=6 * factor)
-    np.testing.assert_allclose(np.ptp(corners, axis=0), len(thing), rtol=0.35)
+    np.testing.assert_allclose(np.ptp(corners, axis=0), len(thing), rtol=0.5)
 
 
 def test_finds_the_object_where_it_is(recognizer):

@@ -111,8 +111,8 @@ def _grid_parts(views: Sequence[DenseConstellation], grid: Grid) -> list[GridPar
         alike = zip(*(arrays(view, size) for view in views), strict=True)
         filters, bias, *geometry = map(jnp.concatenate, alike)
         responses = lax.conv_general_dilated(
-            in_blocks(grid.cells, block)[None],
-            filters.transpose(1, 2, 3, 0),
+            in_blocks(_widened(grid.cells), block)[None],
+            _widened(filters).transpose(1, 2, 3, 0),
             (1, 1),
             "SAME",
             dimension_numbers=("NHWC", "HWIO", "NHWC"),
@@ -122,3 +122,8 @@ def _grid_parts(views: Sequence[DenseConstellation], grid: Grid) -> list[GridPar
         ratios *= in_blocks(grid.inside[..., None], block)
         found.append(GridParts(ratios.transpose(2, 0, 1), block, *geometry))
     return found
+
+
+def _widened(array: Array) -> Array:
+    """On a CPU, XLA convolves a multiple of 8 channels twice as fast."""
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % 8)])

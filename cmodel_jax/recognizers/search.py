@@ -78,7 +78,7 @@ class Search:
             rows, columns = np.maximum(size // self.stride, 1)
             whole = np.asarray(_landmark_maps.on_one_thread(self.views, grid, self.stride))  # type: ignore[attr-defined]
             maps.append(whole[:, :rows, :columns].reshape(len(whole), -1))
-            landmarks = (np.indices((rows, columns)).reshape(2, -1).T + 0.5) * self.stride
+            landmarks = np.indices((rows, columns)).reshape(2, -1).T * self.stride + 1
             centres.append(landmarks * pyramid.shape / size)
             zooms.append(np.full(rows * columns, zoom))
         return Sweep(np.hstack(maps), np.hstack(zooms), np.vstack(centres), self.extents)
@@ -123,7 +123,8 @@ def window_size(views: Sequence[DenseConstellation], features: Features) -> np.n
 
 @functools.partial(wide_jit, static_argnums=2)
 def _landmark_maps(views: Sequence[DenseConstellation], grid: Grid, stride: int) -> Array:
-    landmarks = ((jnp.arange(side // stride) + 0.5) * stride for side in grid.inside.shape)
+    # On the corners of cells, where a window of even size has its centre.
+    landmarks = (jnp.arange(1.0, side + 1, stride) for side in grid.inside.shape)
     return jnp.stack([terms.sum(0) for terms in log_terms(views, grid, *landmarks)])
 
 

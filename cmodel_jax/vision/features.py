@@ -9,6 +9,9 @@ import numpy as np
 from jaxtyping import Float
 
 from cmodel_jax.model.component import require
+from cmodel_jax.model.dense import in_blocks
+
+_SMALLEST_CELL = 4
 
 
 class Features(abc.ABC):
@@ -33,21 +36,25 @@ class OwnFeatures(Features):
 
     function: Callable[[np.ndarray], Any]
     cell: int
+    block: int  # so many of the function's cells, each way, are averaged into one
 
     @classmethod
     def of(cls, function: Callable[[np.ndarray], Any]) -> "OwnFeatures":
         """Find the size of the function's cells by trying it."""
         probe = np.random.default_rng(0).random((224, 224), np.float32)
-        return cls(function, max(1, round(len(probe) / len(_checked(function(probe))))))
+        own = max(1, round(len(probe) / len(_checked(function(probe)))))
+        block = -(-_SMALLEST_CELL // own)
+        return cls(function, own * block, block)
 
     def __call__(self, image: np.ndarray) -> np.ndarray:
-        cells, wanted = _checked(self.function(image)), np.array(image.shape) // self.cell
+        cells, own = _checked(self.function(image)), self.cell // self.block
+        wanted = tuple(side // own for side in image.shape)
         require(
-            (cells.shape[:2] == wanted).all(),
+            cells.shape[:2] == wanted,
             f"the feature function gave {cells.shape[:2]} cells for {image.shape} pixels: with"
-            f" cells of {self.cell} pixels, it must give {tuple(wanted.tolist())}",
+            f" cells of {own} pixels, it must give {wanted}",
         )
-        return cells
+        return in_blocks(cells, self.block)
 
 
 def bucket(size: int, unit: int) -> int:

@@ -8,7 +8,8 @@ from PIL import Image
 
 from cmodel_jax.vision.features import Features
 
-_SMALLEST = 56  # pixels: the side of a square with the area of the smallest level
+# Pixels: the sides of squares with the area of the smallest level, and of the largest costly one.
+_SMALLEST, _LARGEST = 56, 640
 
 
 class Place(NamedTuple):
@@ -30,7 +31,10 @@ class Pyramid:
     def zooms(self, top: float) -> list[float]:
         """`top`, and smaller ones for as long as an object could fit."""
         step = zoom_step(self.features)
-        steps = np.log(top * np.sqrt(self.shape.prod()) / _SMALLEST) / np.log(step)
+        side = np.sqrt(self.shape.prod())
+        while not self.features.is_cheap and top * side > _LARGEST:
+            top /= step
+        steps = np.log(top * side / _SMALLEST) / np.log(step)
         return [top / step**level for level in range(max(int(steps), 0) + 1)]
 
     def level(self, zoom: float) -> Float[np.ndarray, "rows columns C"]:

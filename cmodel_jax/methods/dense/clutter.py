@@ -25,7 +25,10 @@ class Clutter(NamedTuple):
 
 def measure(images: Sequence[Pyramid], zoom: float, rng: np.random.Generator) -> Clutter:
     chosen = [images[i] for i in rng.permutation(len(images))[:_IMAGES]]
-    levels, features = list(thread_map(lambda image: image.level(zoom), chosen)), images[0].features
+    levels, features = (
+        list(thread_map(lambda image: image.level(image.zooms(zoom)[0]), chosen)),
+        images[0].features,
+    )
     mean = np.mean([level.mean((0, 1)) for level in levels], 0)
     mean = (mean + mean[features.mirrored_channels(len(mean))]) / 2
     side = next((s for s in (5, 3) if s * s * len(mean) <= _PATCH_NUMBERS), 1)

@@ -78,7 +78,9 @@ def grow(
         variances.append(np.full((number, 2), least_variance(block) + max(_FREEDOM / cell, 1) ** 2))
     shape = StarShape(np.concatenate(offsets), np.concatenate(variances))
     presence = IndependentPresence(jnp.asarray(np.full(count, _PRESENCE)))
-    return Grown(DenseConstellation(shape, presence, tuple(groups), jnp.asarray(extent)), places)
+    # Patches agree as soon as they touch the object, so the box is that much smaller.
+    box = jnp.asarray(np.maximum(extent - (clutter.side - 1), extent / 2))
+    return Grown(DenseConstellation(shape, presence, tuple(groups), box), places)
 
 
 def support(images: Sequence[Pyramid], places: dict[int, Place], clutter: Clutter) -> float:
@@ -118,7 +120,7 @@ def _agreement(
 
     The length comes from two halves of the images, so that their noise does not add to it.
     """
-    size = np.full(2, 8 * int(np.ceil(_FRAME / max(images[0].features.cell, 4) / 8)))
+    size = np.full(2, 8 * int(np.ceil(_FRAME / images[0].features.cell / 8)))
 
     def mean_of(half: list[int]) -> np.ndarray:
         grids = (window(images[i], places[i], size, clutter.mean) for i in half)

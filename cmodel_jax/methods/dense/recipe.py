@@ -1,5 +1,6 @@
 """The steps of the dense method, in order."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,6 +34,8 @@ MAX_PARTS, MAX_COMPONENTS = 200, 8
 _FEWEST_IMAGES, _SMALLEST_SIDE = 3, 16
 _SMALLER = 2.0  # detection looks for objects this much smaller than the usual one
 _STEPS = 120  # in each of three rounds, for up to 400 images
+_FEWEST_NEGATIVES = 10  # with fewer, collages stand in for them
+_COLLAGES = 30, 150  # the fewest and the most that are made at a time
 _HARD_NEGATIVES = 3  # of each background image, in each round
 
 
@@ -59,7 +62,7 @@ def learn(
     max_side : images with a longer side shrink to this, here and in detection
     steps : of gradient descent, in each of three rounds
     """
-    _check(len(images), parts, components, max_side, steps)
+    _check(parts, components, max_side, steps)
     PartPriors.check(priors)
     rng, extractor = np.random.default_rng(seed), _extractor(features)
     every = map_with_bar(
@@ -68,19 +71,28 @@ def learn(
         [*images, *background],
     )
     positives, negatives = every[: len(images)], every[len(images) :]
+    fewest = _FEWEST_IMAGES * (components or 1)
+    require(len(images) >= fewest, f"learning needs at least {fewest} images, not {len(images)}")
     finest = _finest_zoom(positives)
     groups = duplicate_groups([each.image for each in positives])
     held = hold_out(groups, rng)
-    if background:
-        held_negatives = hold_out(duplicate_groups([each.image for each in negatives]), rng)
+    seen, unseen = _split(positives, held)
+    negatives = [each for each in negatives if not _is_blank(each)]
+    lacks_clutter = len(negatives) < _FEWEST_NEGATIVES
+    if lacks_clutter:
+        made, unseen_negatives = (_collages(some, None, rng) for some in (seen, unseen))
+        plain = negatives + made
     else:
-        negatives, held_negatives = _collages(positives, [None] * len(positives), rng), held
+        alike = duplicate_groups([each.image for each in negatives])
+        plain, unseen_negatives = _split(negatives, hold_out(alike, rng))
+    if unseen is seen or unseen_negatives is plain:
+        warnings.warn(
+            "too few distinct images to hold any out: probabilities may be too sure", stacklevel=3
+        )
 
     # Copies of one shot would agree on everything in it, so views grow from one of each.
     distinct = np.intersect1d(np.unique(groups, return_index=True)[1], np.flatnonzero(~held))
     growing = [positives[i] for i in (distinct if len(distinct) >= 6 else np.flatnonzero(~held))]
-    seen, unseen = _split(positives, held)
-    plain, unseen_negatives = _split(negatives, held_negatives)
     clutter = measure(plain, finest * (0.8 if extractor.is_cheap else 1), rng)
     grown = find_views(growing, plain, clutter, finest, parts, components, rng)
     top = top_zoom(grown, finest, _SMALLER, extractor)
@@ -96,8 +108,8 @@ def learn(
         zoom = top / coarser if extractor.is_cheap else top
         found = best_hits(refiner.views, clutter, some, zoom)
         others = [*plain, blank]
-        if not background:
-            others += _collages(some, [hits[0].corners for hits in found], rng)
+        if lacks_clutter:
+            others += _collages(seen, [hits[0].corners for hits in found], rng)
         alarms = best_hits(refiner.views, clutter, others, zoom, _HARD_NEGATIVES)
         refiner.run(_examples(some, found), _examples(others, alarms), rates, rng)
 
@@ -111,9 +123,10 @@ def learn(
     refine(seen, falling, 2 ** (3 / 6))
     # The held-out images of the object are scored before the last round learns from them too.
     positive, before = log_ratios(unseen), log_ratios(unseen_negatives)
-    refine(positives, falling / 2, 1)
+    refine(seen if unseen is seen else seen + unseen, falling / 2, 1)
     negative = log_ratios(unseen_negatives)
-    slope, intercept = log_odds_line(positive + (negative - before).mean(), negative)
+    drift = max((negative - before).mean(), 0)  # what raised the clutter raised the object too
+    slope, intercept = log_odds_line(positive + drift, negative)
     intercept = min(intercept, -slope * log_ratios([blank])[0] - 1)  # a blank must not pass
 
     size = window_size(refiner.views, extractor)
@@ -131,19 +144,13 @@ def learn(
     )
 
 
-def _check(
-    images: int, parts: int | None, components: int | None, max_side: int, steps: int | None
-) -> None:
+def _check(parts: int | None, components: int | None, max_side: int, steps: int | None) -> None:
     for name, value, most in (
         ("parts", parts, MAX_PARTS),
         ("components", components, MAX_COMPONENTS),
     ):
         fits = value is None or 1 <= value <= most
         require(fits, f"the method dense takes 1 to {most} {name}, not {value}")
-    fewest = _FEWEST_IMAGES * (components or 1)
-    require(
-        images >= fewest, f"learning needs at least {fewest} images of the object, not {images}"
-    )
     require(max_side >= _SMALLEST_SIDE, f"max_side must be at least {_SMALLEST_SIDE}")
     require(steps is None or steps > 0, "steps must be at least 1")
 
@@ -170,8 +177,7 @@ def _finest_zoom(images: Sequence[Pyramid]) -> float:
         shortest >= _SMALLEST_SIDE,
         f"the images of the object are too small: their sides need {_SMALLEST_SIDE} pixels",
     )
-    blank = sum(image.image.getextrema()[1] == 0 for image in images)
-    require(2 * blank < len(images), "the images of the object are blank")
+    require(2 * sum(map(_is_blank, images)) < len(images), "the images of the object are blank")
     if images[0].features.is_cheap:
         return float(np.clip(160 / longest, 1, 1.5))
     return float(np.clip(280 / longest, 0.875, 2))
@@ -183,9 +189,17 @@ def _split(images: list[Pyramid], held: np.ndarray) -> tuple[list[Pyramid], list
     return seen, unseen or seen
 
 
-def _collages(images: list[Pyramid], boxes: list[Any], rng: np.random.Generator) -> list[Pyramid]:
-    pairs = zip(images, boxes, strict=True)
-    return [Pyramid(collage(each.image, rng, box), each.features) for each, box in pairs]
+def _collages(
+    images: list[Pyramid], boxes: list[np.ndarray] | None, rng: np.random.Generator
+) -> list[Pyramid]:
+    """A few images serve several times each."""
+    chosen = np.resize(rng.permutation(len(images)), np.clip(len(images), *_COLLAGES))
+    made = (collage(images[i].image, rng, boxes[i] if boxes else None) for i in chosen)
+    return [Pyramid(pixels, images[0].features) for pixels in made]
+
+
+def _is_blank(image: Pyramid) -> bool:
+    return image.image.getbbox() is None
 
 
 def _examples(images: Sequence[Pyramid], found: list[list[Hit]]) -> list[Example]:

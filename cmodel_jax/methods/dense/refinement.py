@@ -130,7 +130,7 @@ class Refiner:
 
 @functools.partial(wide_jit, static_argnums=3)
 def _gradient(views: Views, threshold: Array, batch: _Batch, stride: int) -> tuple[Array, Any]:
-    nearby = (jnp.arange(-1 - stride, 1 + stride) + 0.5) * stride
+    nearby = jnp.arange(1.0 - 3 * stride, 3 * stride, stride)
     rows, columns = (side // 2 + nearby for side in batch.grids.inside.shape[1:])
 
     def log_ratio(views: Views, grid: Grid, weights: Any) -> Array:

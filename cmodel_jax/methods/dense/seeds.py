@@ -23,6 +23,8 @@ _FAINT = 40.0  # a squared length: shorter descriptors match nothing well
 _CANDIDATES, _FINALISTS = 3072, 128
 _SHARES = (0.15, 0.3, 0.45, 0.6, 0.6)  # of the images, whose matches are averaged in each round
 _KEPT = 0.7  # the share of a seed's matches that are trusted
+_FEWEST = 5
+_APART = 4.5  # deviations between two clusters; the halves of one Gaussian have 2.7
 _SEEDS = 10
 _SAME = 0.8  # the cosine between templates of one patch
 _CLOSE = 0.3  # how far a seed's merit may fall short of the best, as a share
@@ -84,11 +86,13 @@ class SeedFinder:
         units, left = _unit(templates), merit.copy()
         while len(seeds) < _SEEDS and np.isfinite(left.max()):
             best = left.argmax()
-            trusted = np.argsort(-scores[:count, best])[: max(5, int(_KEPT * count))]
+            trusted = best_fitted(scores[:count, best], _KEPT)
             places = {int(among[i]): own[i].place(where[i, best]) for i in trusted}
             seeds.append(Seed(places, float(merit[best])))
             left[best] = left[units @ units[best] > _SAME] = -np.inf
-        return [seed for seed in seeds if seed.merit >= seeds[0].merit - _CLOSE * abs(seeds[0].merit)]
+        return [
+            seed for seed in seeds if seed.merit >= seeds[0].merit - _CLOSE * abs(seeds[0].merit)
+        ]
 
     def _each(self, function: object, templates: np.ndarray, own: list[_Described]) -> list:
         on_device, run = jax.device_put(templates), function.on_one_thread  # type: ignore[attr-defined]
@@ -114,6 +118,21 @@ class SeedFinder:
         ]
         descriptors = _normalised.on_one_thread(table, self.projection).block_until_ready()  # type: ignore[attr-defined]
         return _Described(descriptors, zooms, np.concatenate(centres))
+
+
+def best_fitted(scores: np.ndarray, share: float) -> np.ndarray:
+    """The indices of the best `share` of the scores, less any that form a lower cluster."""
+    order = np.argsort(-scores)
+    ranked, count = scores[order], len(scores)
+
+    def separation(k: int) -> float:
+        within = (k * ranked[:k].var() + (count - k) * ranked[k:].var()) / count
+        return (ranked[:k].mean() - ranked[k:].mean()) / (np.sqrt(within) + 1e-9)
+
+    least = max(_FEWEST, count // 5)
+    split = max(range(least, count - least + 1), key=separation, default=0)
+    kept = split if split and separation(split) > _APART else count
+    return order[: min(kept, max(_FEWEST, int(share * count)))]
 
 
 def _merit(scores: np.ndarray, positives: int) -> np.ndarray:

@@ -6,8 +6,8 @@ from itertools import islice
 import numpy as np
 
 from cmodel_jax.methods.dense.clutter import Clutter
-from cmodel_jax.methods.dense.growth import Grown, grow, support
-from cmodel_jax.methods.dense.seeds import SeedFinder
+from cmodel_jax.methods.dense.growth import Grown, grow, median_zoom, support
+from cmodel_jax.methods.dense.seeds import SeedFinder, best_fitted
 from cmodel_jax.model.dense import DenseConstellation
 from cmodel_jax.progress import map_with_bar
 from cmodel_jax.recognizers.search import Hit, Search
@@ -15,7 +15,6 @@ from cmodel_jax.vision.features import Features
 from cmodel_jax.vision.pyramid import Pyramid
 
 _IMAGES, _NEGATIVES = 150, 40  # the most that are swept
-_ALIGNMENTS = 2
 _TRUSTED = 0.85  # of the images that a view fits best
 _MOST_ZOOM = 0.85  # of the finest level that is searched for seeds
 _SMALLER = 1.6  # alignment looks for objects this much smaller than the usual one
@@ -45,14 +44,16 @@ def find_views(
     def aligned(views: list[Grown], among: np.ndarray) -> list[Grown]:
         """Hard EM: give each image its best view and place, and grow the views again."""
         hits, again = sweep(views, [images[i] for i in among]), []
-        order = np.argsort([-hit.log_ratio for hit in hits])
-        for k, old in enumerate(views):
-            own = [j for j in order if hits[j].view == k]
-            places = {among[j]: hits[j].place for j in own[: max(6, int(_TRUSTED * len(own)))]}
-            enough = len(places) >= min(4, len(among))
-            again.append(
-                grow(images, places, clutter, _MOST_ZOOM * finest, parts) if enough else old
-            )
+        for old, own in zip(views, _members(hits, len(views), _TRUSTED), strict=True):
+            places = {among[j]: hits[j].place for j in own}
+            if len(places) < min(4, len(among)):
+                again.append(old)
+                continue
+            if images[0].features.is_cheap:
+                # A loose star prefers the object enlarged, so keep the usual size from creeping.
+                creep = median_zoom(places) / old.zoom
+                places = {i: at._replace(zoom=at.zoom / creep) for i, at in places.items()}
+            again.append(grow(images, places, clutter, _MOST_ZOOM * finest, parts))
         return again
 
     views: list[Grown] = []
@@ -62,16 +63,17 @@ def find_views(
         if views and count is None and seed.merit < _LEAST_MERIT:
             break
         new = [grow(images, seed.places, clutter, _MOST_ZOOM * finest, parts)]
-        # A view is aligned on the images that it suits, so that it does not blur into the others.
-        for turn in range(_ALIGNMENTS):
-            new = aligned(new, left if turn else left[: max(len(left) // 2, 50)])
+        for some in left[: max(len(left) // 2, 50)], left:
+            new = aligned(new, some)
         views += new
         if len(views) == (count or _MOST_VIEWS):
             break
-        ratios = np.array([hit.log_ratio for hit in sweep(views, [images[i] for i in among])])
+        hits = sweep(views, [images[i] for i in among])
+        ratios = np.array([hit.log_ratio for hit in hits])
         if count is None:
             chance = np.quantile([hit.log_ratio for hit in sweep(views, negatives)], 0.9)
-            left = among[ratios < chance]
+            fitted = np.concatenate(_members(hits, len(views), 1))
+            left = np.delete(among, fitted[ratios[fitted] > chance])
             if len(left) < max(_FEWEST, _LEAST_SHARE * len(among)):
                 break
         else:
@@ -96,3 +98,10 @@ def best_hits(
     return map_with_bar(
         "Searching", lambda image: list(islice(search.sweep(image, top).hits(), count)), images
     )
+
+
+def _members(hits: list[Hit], views: int, share: float) -> list[np.ndarray]:
+    """For each view, the best `share` of the images that chose it."""
+    ratios, chosen = np.array([(hit.log_ratio, hit.view) for hit in hits]).T
+    owners = (np.flatnonzero(chosen == k) for k in range(views))
+    return [own[best_fitted(ratios[own], share)] for own in owners]
