@@ -5,6 +5,7 @@ from jaxtyping import Bool, Int
 
 _HELD_OUT = 0.2
 _FEWEST_GROUPS = 4
+_CLUTTER_REACH = 3.5  # deviations
 
 
 def hold_out(groups: Int[np.ndarray, "I"], rng: np.random.Generator) -> Bool[np.ndarray, "I"]:
@@ -29,4 +30,7 @@ def log_odds_line(positive: np.ndarray, negative: np.ndarray) -> tuple[float, fl
     line = LogisticRegression(C=3, class_weight="balanced").fit(ratios[:, None] / spread, labels)
     # Even if nothing was learned, more evidence must rank higher.
     slope = max(float(line.coef_[0, 0]), 1e-3) / spread
-    return float(slope), float(line.intercept_[0])
+    # New images of the object stray further than clutter does, so a wide gap is not split evenly.
+    deviation = max(negative.std(), 0.1 * (positive.mean() - negative.mean()))
+    past_clutter = max(negative.max(), negative.mean() + _CLUTTER_REACH * deviation)
+    return float(slope), float(max(line.intercept_[0], -slope * past_clutter))

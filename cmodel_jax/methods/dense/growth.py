@@ -27,7 +27,7 @@ _EDGE, _NETWORK_EDGE = (0.04, 0.1), (0.25, 0.5)
 _TEMPERING = 0.3  # parts overlap, so each counts for less than its whole evidence
 _JUDGES = 40  # images, for `support`
 _PRESENCE = 0.8
-_FREEDOM = 10  # pixels after zooming: a part's deviation before refinement
+_FREEDOM = 13  # pixels after zooming: a part's deviation before refinement
 
 
 class Grown(NamedTuple):

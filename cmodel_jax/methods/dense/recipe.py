@@ -33,7 +33,7 @@ MAX_PARTS, MAX_COMPONENTS = 200, 8
 
 _FEWEST_IMAGES, _SMALLEST_SIDE = 3, 16
 _SMALLER = 2.0  # detection looks for objects this much smaller than the usual one
-_STEPS = 120  # in each of three rounds, for up to 400 images
+_STEPS = 180  # in each of three rounds, for up to 400 images
 _FEWEST_NEGATIVES = 10  # with fewer, collages stand in for them
 _COLLAGES = 30, 150  # the fewest and the most that are made at a time
 _HARD_NEGATIVES = 3  # of each background image, in each round

@@ -29,7 +29,7 @@ _HALF_BATCH = 8  # windows on each of two threads: object and clutter in equal n
 _SLOPE = 0.04  # of the loss in log R. A small one asks for a wide margin
 _RATE, _DECAY = 0.04, 0.06
 _DROPPED = 0.15  # the chance that a part is hidden from a window
-_JITTER, _STRETCH, _SHIFT = 0.15, 0.05, 4  # of log zoom, of each axis's, and in pixels
+_JITTER, _STRETCH, _SHIFT = 0.25, 0.12, 8  # of log zoom, of each axis's, and in pixels
 _MOST_PRESENT = 0.98
 _WARM_UP = 10
 # How fast each parameter moves, relative to the filters.
