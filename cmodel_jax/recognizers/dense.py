@@ -14,6 +14,8 @@ from cmodel_jax.vision.features import Features
 from cmodel_jax.vision.images import WorkingImage
 from cmodel_jax.vision.pyramid import Pyramid
 
+_OVERLAP = 0.2  # of the smaller box, past which two boxes are one object
+
 _locate = wide_jit(DenseConstellation.locate).on_one_thread  # type: ignore[attr-defined]
 
 
@@ -38,7 +40,7 @@ class DenseRecognizer(Recognizer):
     def _look(self, image: WorkingImage, top: int | None) -> Verdict:
         pyramid = Pyramid(image.pixels, self.features)
         sweep = self._search.sweep(pyramid, self.top_zoom)
-        score, hits = self._score(sweep.log_ratio), sweep.hits()
+        score, hits = self._score(sweep.log_ratio), sweep.hits(_OVERLAP)
         objects: list[FoundObject] = []
         while wants_more(len(objects), score, top) and (hit := next(hits, None)):
             if not wants_more(len(objects), self._score(hit.log_ratio), top):

@@ -15,7 +15,6 @@ from cmodel_jax.vision.features import Features, bucket
 from cmodel_jax.vision.pyramid import Place, Pyramid
 
 _LANDMARK_PITCH = 8  # pixels, after zooming
-_OVERLAP = 0.4  # of the smaller box, past which two boxes are one object
 
 
 class Hit(NamedTuple):
@@ -38,8 +37,8 @@ class Sweep(NamedTuple):
         """With all views, places and sizes equally likely."""
         return _log_mean_exp(self.log_ratios)
 
-    def hits(self) -> Iterator[Hit]:
-        """The best landmark, then the best whose box overlaps no earlier one, and so on."""
+    def hits(self, overlap: float) -> Iterator[Hit]:
+        """The best landmarks in turn. No two boxes share more than `overlap` of the smaller."""
         left = self.log_ratios.copy()
         while np.isfinite(left.max()):
             row, best = np.unravel_index(left.argmax(), left.shape)
@@ -52,7 +51,7 @@ class Sweep(NamedTuple):
             ends = np.minimum(self.centres.T + halves, corners[1, :, None])
             starts = np.maximum(self.centres.T - halves, corners[0, :, None])
             smaller = 4 * np.minimum(halves.prod(1), half.prod())
-            left[(ends - starts).clip(0).prod(1) > _OVERLAP * smaller] = -np.inf
+            left[(ends - starts).clip(0).prod(1) > overlap * smaller] = -np.inf
 
 
 class Search:

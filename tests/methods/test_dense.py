@@ -74,3 +74,10 @@ def test_probabilities_are_calibrated():
     rng = np.random.default_rng(4)
     slope, intercept = log_odds_line(rng.normal(130, 20, 2000), rng.normal(90, 20, 500))
     np.testing.assert_allclose([slope, -intercept / slope], [40 / 20**2, 110], rtol=0.1)
+
+
+def test_a_wide_gap_is_split_near_the_clutter():
+    rng = np.random.default_rng(5)
+    negative = rng.normal(0, 30, 50)
+    slope, intercept = log_odds_line(rng.normal(350, 30, 50), negative)
+    assert negative.max() <= -intercept / slope < 140

@@ -11,7 +11,7 @@ terms = jax.jit(log_terms)
 
 
 def random_view(rng, strength=0.3):
-    """Three parts: two see a cell, and one a block of 2 x 2, whose mean has a quarter the variance."""
+    """Two parts see cells, and one sees 2 x 2 blocks, whose means have a quarter the variance."""
     filters = rng.normal(0, strength, (3, 3, 3, 2)).astype("f")
     bias = -(filters**2).sum((1, 2, 3)) / 2 / np.array([1, 1, 4], "f")
     groups = PatchAppearance(filters[:2], bias[:2], 1), PatchAppearance(filters[2:], bias[2:], 2)

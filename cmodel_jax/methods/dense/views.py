@@ -18,6 +18,7 @@ _IMAGES, _NEGATIVES = 150, 40  # the most that are swept
 _TRUSTED = 0.85  # of the images that a view fits best
 _MOST_ZOOM = 0.85  # of the finest level that is searched for seeds
 _SMALLER = 1.6  # alignment looks for objects this much smaller than the usual one
+_OVERLAP = 0.4  # between the false alarms that are taken from one image
 _MOST_VIEWS = 3
 # Another view needs this many images that the others do not explain, and a seed of this merit.
 _FEWEST, _LEAST_SHARE, _LEAST_MERIT = 10, 0.2, 3.0
@@ -96,7 +97,9 @@ def best_hits(
 ) -> list[list[Hit]]:
     search = Search(views, images[0].features, clutter.mean)
     return map_with_bar(
-        "Searching", lambda image: list(islice(search.sweep(image, top).hits(), count)), images
+        "Searching",
+        lambda image: list(islice(search.sweep(image, top).hits(_OVERLAP), count)),
+        images,
     )
 
 
