@@ -16,7 +16,8 @@ def scene(rng, *corners, shape=(80, 110), thing=OBJECT):
     return (255 * (image + rng.normal(0, 0.01, shape)).clip(0, 1)).astype(np.uint8)
 
 
-def inside(points, corner, scale=1, margin=12):
+def inside(recognizer, points, corner, scale=1):
+    margin = {"weber": 5, "dense": 12}[recognizer.method]  # dense parts also watch the outline
     offsets = np.array([p for p in points if p is not None]) / scale - corner
     return ((offsets > -margin) & (offsets < SIDE + margin)).all()
 

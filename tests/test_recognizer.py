@@ -87,7 +87,7 @@ def test_finds_the_object_where_it_is(recognizer):
     assert found["probability"] > 0.5 > empty["probability"]
     assert [found["score"], empty["score"]] == recognizer.score(images).tolist()
     assert empty["objects"] == []
-    assert inside(found["objects"][0]["parts"], (30, 60))
+    assert inside(recognizer, found["objects"][0]["parts"], (30, 60))
     top, left, bottom, right = found["objects"][0]["box"]
     assert top < 30 + SIDE / 2 < bottom and left < 60 + SIDE / 2 < right
 
@@ -97,7 +97,8 @@ def test_several_objects_and_weak_ones(recognizer):
     two, none = recognizer.detect([scene(rng, (5, 5), (35, 65)), scene(rng)], top=2)
     for corner in (5, 5), (35, 65):
         assert any(
-            inside(found["parts"], corner) and found["score"] > 0 for found in two["objects"]
+            inside(recognizer, found["parts"], corner) and found["score"] > 0
+            for found in two["objects"]
         )
     scores = [found["score"] for found in none["objects"]]
     assert len(scores) == 2
@@ -107,7 +108,7 @@ def test_several_objects_and_weak_ones(recognizer):
 def test_a_twelve_megapixel_image_is_reported_in_its_own_pixels(recognizer):
     small = scene(np.random.default_rng(3), (100, 40), shape=(167, 223))
     (record,) = recognizer.detect(Image.fromarray(small).resize((223 * 18, 167 * 18)))
-    assert inside(record["objects"][0]["parts"], (100, 40), scale=18)
+    assert inside(recognizer, record["objects"][0]["parts"], (100, 40), scale=18)
 
 
 def test_blank_and_tiny_images_score_low(recognizer):
@@ -120,6 +121,7 @@ def test_blank_and_tiny_images_score_low(recognizer):
     for record in recognizer.detect(images, top=1):
         assert -100 < record["score"] < 0
         assert all(found["score"] < 0 for found in record["objects"])
+        assert recognizer.method == "dense" or record["objects"] == []  # it has no points to list
     assert recognizer.score([]).shape == (0,)
 
 

@@ -49,9 +49,8 @@ def grow(
     """`places` must mark one point of the object, and one size of it, in each image."""
     features = images[0].features
     cell = features.cell
-    shift, extent = _box(
-        _agreement(images, places, clutter)[1][1], *(_EDGE if features.is_cheap else _NETWORK_EDGE)
-    )
+    edge = _EDGE if features.is_cheap else _NETWORK_EDGE
+    shift, extent = _box(_fine_agreement(images, places, clutter), *edge)
     factor = 1.0
     if features.is_cheap:
         limits = np.sqrt(_AREA / extent.prod()), _LONGEST / extent.max()
@@ -86,7 +85,7 @@ def grow(
 def support(images: Sequence[Pyramid], places: dict[int, Place], clutter: Clutter) -> float:
     """How much the images have in common around these places. A chance match has little."""
     some = dict(itertools.islice(places.items(), _JUDGES))
-    return float(_agreement(images, some, clutter)[1][1].sum())
+    return float(_fine_agreement(images, some, clutter).sum())
 
 
 def least_variance(block: int | np.ndarray) -> np.ndarray:
@@ -136,6 +135,13 @@ def _agreement(
         )
         found[block] = (first + second) / 2, (first * second).sum(2)
     return found
+
+
+def _fine_agreement(
+    images: Sequence[Pyramid], places: dict[int, Place], clutter: Clutter
+) -> Float[np.ndarray, "H W"]:
+    """The squared lengths of `_agreement`, for the smallest patches alone."""
+    return _agreement(images, places, clutter._replace(whitening={1: clutter.whitening[1]}))[1][1]
 
 
 def _box(strength: np.ndarray, faint: float, full: float) -> tuple[np.ndarray, np.ndarray]:
