@@ -7,6 +7,7 @@ from .errors import EstimateWarning as EstimateWarning
 from .errors import InputError as InputError
 from .inference.potentials import Evidence as Evidence
 from .inference.pruned import Search as Search
+from .inference.shortlist import Shortlist as Shortlist
 from .learning.criteria import normalized_log_likelihood as normalized_log_likelihood
 from .learning.criteria import optimal_error as optimal_error
 from .learning.em import e_step as e_step
@@ -18,6 +19,7 @@ from .learning.selection import Selection as Selection
 from .learning.selection import select_parts as select_parts
 from .learning.supervised import fit_supervised as fit_supervised
 from .methods import learn as learn
+from .model.appearance import Appearance as Appearance
 from .model.attributes import Attributes as Attributes
 from .model.attributes import GaussianAttributes as GaussianAttributes
 from .model.clutter import Clutter as Clutter
@@ -25,6 +27,11 @@ from .model.clutter import PoissonClutter as PoissonClutter
 from .model.component import Statistics as Statistics
 from .model.constellation import Constellation as Constellation
 from .model.dense import DenseConstellation as DenseConstellation
+from .model.offset_normal import OffsetNormalShape as OffsetNormalShape
+from .model.offset_normal import bookstein as bookstein
+from .model.posed import PosedShape as PosedShape
+from .model.posed import PosedStar as PosedStar
+from .model.posed import ScaleFreeClutter as ScaleFreeClutter
 from .model.presence import IndependentPresence as IndependentPresence
 from .model.presence import JointPresence as JointPresence
 from .model.presence import Presence as Presence

@@ -15,7 +15,8 @@ from cmodel_jax.metrics import Roc
 from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.shape import NormalShape
-from cmodel_jax.recognizers.base import Detection, Recognizer
+from cmodel_jax.recognizers.base import Recognizer
+from cmodel_jax.recognizers.records import Detection
 from cmodel_jax.recognizers.dense import DenseRecognizer
 from cmodel_jax.recognizers.sparse import SparseRecognizer
 from cmodel_jax.storage import write_atomically

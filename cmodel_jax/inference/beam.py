@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from cmodel_jax.inference.candidates import take
+from cmodel_jax.inference.frames import Frame
 from cmodel_jax.inference.lookahead import Normal, weigh
 from cmodel_jax.inference.potentials import LOG_PADDING
 from cmodel_jax.inference.scenewise import Problem, Weights
@@ -167,6 +168,12 @@ class Walk(NamedTuple):
         free = empty & self.problem.relative
         return Normal.of(jnp.where(free, jnp.eye(dims)[..., None], cov[:dims, :dims]))
 
+    def _frame(self, anchor: Array) -> Frame | None:
+        if not self.problem.posed:
+            return None
+        x = self.problem.x.swapaxes(0, 1)
+        return Frame.of(_lanes(x.reshape(len(x), -1), anchor.clip(0)))
+
     def _children(self, part: int, prefixes: Prefixes, terms: Array) -> Float[Array, "C lanes"]:
         """The log weight of each prefix with each choice."""
         dims, (log_weight, mean, cov) = self.problem.x.shape[1], prefixes.state
@@ -174,11 +181,12 @@ class Walk(NamedTuple):
         normal = self._next_part(
             _lanes(cov, prefixes.pattern) if self._shares_cov(part) else cov, empty
         )
-        normal = jax.tree.map(lambda a: jnp.where(empty & self.problem.relative, 0, a), normal)
+        frame, free = self._frame(prefixes.anchor), empty & self.problem.relative
+        normal = jax.tree.map(lambda a: jnp.where(free, 0, a), normal.within(frame))
 
         x, point = self.problem.x[part], self.problem.point[part]
         taken = prefixes.taken.get(self.problem.part_types[part])
-        return weigh(normal, list(x), list(mean[:dims]), terms, log_weight, point, taken)
+        return weigh(normal, list(x), list(mean[:dims]), terms, log_weight, point, taken, frame)
 
     def _keep(self, part: int, prefixes: Prefixes, children: Array, policy: Policy) -> tuple:
         """The children to keep, their boosts, and a bound on what the others lead to."""
@@ -225,8 +233,11 @@ class Walk(NamedTuple):
             rows = _lanes(state.cov, column)
             cov = self._condition(rows, empty, present)
         normal, free = self._next_part(rows, empty), empty & self.problem.relative
-        residual = _lanes(self.problem.x[part], choice) - mean[:dims]
-        density = jnp.where(present & ~free, normal.log_density(residual), 0)
+        x = _lanes(self.problem.x[part], choice)
+        if frame := self._frame(take(prefixes.anchor, lane)):
+            x = jnp.where(free, 0, jnp.stack(frame.view(x)))
+        residual = x - mean[:dims]
+        density = jnp.where(present & ~free, normal.within(frame).log_density(residual), 0)
         log_weight = take(state.log_weight, lane) + take(terms, choice) + density
 
         @stage

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from cmodel_jax.inference.candidates import candidate_weights, chosen_candidates, gather_slots
 from cmodel_jax.inference.plan import Plan, Tiles, slot_parts
-from cmodel_jax.inference.potentials import LOG_PADDING, Density, Potentials, presence_patterns
+from cmodel_jax.inference.potentials import LOG_PADDING, Potentials, presence_patterns
 
 
 def log_sums(potentials: Potentials, plan: Plan) -> list[Float[Array, "steps lanes"]]:
@@ -26,7 +26,6 @@ def maxima(potentials: Potentials, plan: Plan) -> list[tuple[Array, Array]]:
 
 def _run(reduce: Callable[[Array, Tiles], Any], potentials: Potentials, plan: Plan) -> list[Any]:
     density = potentials.geometry
-    assert isinstance(density, Density)
     parts = len(potentials.unary)
     positions = potentials.points[plan.point]
     if not density.relative:

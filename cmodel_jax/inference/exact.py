@@ -52,7 +52,7 @@ def best_hypothesis(potentials: Potentials, plan: Plan) -> Int[Array, "I F"]:
 
 
 def _kernel(potentials: Potentials) -> ModuleType:
-    return gaussian_tiles if isinstance(potentials.geometry, Gaussian) else density_tiles
+    return gaussian_tiles if type(potentials.geometry) is Gaussian else density_tiles
 
 
 def _by_scene(values: list[Array], potentials: Potentials, plan: Plan) -> tuple[Array, ...]:

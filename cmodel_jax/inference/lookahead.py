@@ -11,10 +11,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from cmodel_jax.inference.frames import Frame
 from cmodel_jax.inference.potentials import LOG_PADDING, Gaussian
 from cmodel_jax.inference.scenewise import Problem
 from cmodel_jax.inference.xla import exp, fold, log_sum_exp, stage
 
+_LARGEST_LOG_SCALE = 40.0
 _STEP_PAIRS = 2**17  # of points at a time
 # Edges of the rings around a candidate, in standard deviations.
 _RINGS = (0.0, 0.3, 0.7, 1.2, 2.0, math.inf)
@@ -46,6 +48,10 @@ class Normal(NamedTuple):
     def log_density(self, x: Iterable[Array]) -> Array:
         return self.log_scale - sum(z * z for z in self.whiten(x)) / 2
 
+    def within(self, frame: Frame | None) -> "Normal":
+        """With the Jacobian of the frame's view, if there is one."""
+        return self._replace(log_scale=self.log_scale + frame.log_jacobian) if frame else self
+
 
 @jax.jit
 @stage
@@ -57,13 +63,17 @@ def weigh(
     log_weight: Float[Array, "*pairs lanes"],
     point: Int[Array, "C *pairs"],
     taken: Int[Array, "k *pairs lanes"] | None,
+    frame: Frame | None,
 ) -> Float[Array, "C *pairs lanes"]:
     """Each lane's log weight with each choice, which may not be a point that it has `taken`.
 
     Masks are multiplied in, because XLA makes a choice between two values into a branch.
     """
     present = (point >= 0).astype(terms.dtype)[..., None]
-    density = normal.log_density([a[..., None] - b for a, b in zip(x, mean, strict=True)])
+    x = [a[..., None] for a in x]
+    density = normal.log_density(
+        [a - b for a, b in zip(frame.view(x) if frame else x, mean, strict=True)]
+    )
     if taken is not None:
         density += (
             functools.reduce(jnp.logical_or, [point[..., None] == t for t in taken]) * LOG_PADDING
@@ -75,16 +85,20 @@ def pair_weights(problem: Problem, anchors: Array, parts: Array) -> Float[Array,
     """For pairs of parts, the log weight of each choice of one given each point of its anchor."""
     terms, _, mean, _ = problem.weights
     covs = jax.vmap(functools.partial(_difference_cov, problem), out_axes=2)(anchors, parts)
-    x = (problem.x[parts] - (mean[parts] - mean[anchors])[..., None]).transpose(1, 2, 0)
+    x, offset = problem.x[parts], (mean[parts] - mean[anchors])[..., None]
+    origin = problem.x[anchors].swapaxes(0, 1)
+    frame = Frame.of(origin) if problem.posed else None
+    x, expected = (x, offset.swapaxes(0, 1)) if frame else (x - offset, origin)
     shared = len(set(problem.part_types)) < len(problem.part_types)
     return weigh(
-        Normal.of(covs[..., None]),
-        list(x),
-        list(problem.x[anchors].swapaxes(0, 1)),
+        Normal.of(covs[..., None]).within(frame),
+        list(x.transpose(1, 2, 0)),
+        list(expected),
         terms[parts].T,
         jnp.zeros(()),
         problem.point[parts].T,
         problem.point[anchors][None] if shared else None,
+        frame,
     )
 
 
@@ -120,6 +134,10 @@ def bounds(problem: Problem) -> Float[Array, "F"]:
     whitening, _ = Gaussian(mean, cov, problem.relative).whitening(jnp.ones(parts, bool))
     diagonal = jnp.diag(whitening).at[:dims].set(1).reshape(parts, dims)  # part 0 is never later
     peak = jnp.log(diagonal / math.sqrt(2 * math.pi)).sum(1)
+    if problem.posed:  # a large frame brings all points together, and a small one raises the peak
+        smallest = problem.x[:, 2].min(initial=_LARGEST_LOG_SCALE, where=problem.point >= 0)
+        crowding = log_sum_exp(terms.T.at[0].set(LOG_PADDING))
+        return _after_each(jnp.logaddexp(terms[:, 0], peak - 2 * smallest + crowding))
 
     def reach(part: Array) -> Array:
         if problem.relative:

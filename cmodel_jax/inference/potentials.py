@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from cmodel_jax.inference.frames import Frame
 from cmodel_jax.inference.xla import einsum, whiten
 
 # Finite stand-ins for log 0, so that no gradient is NaN. Padding must lose even to an impossible
@@ -56,6 +57,26 @@ class Gaussian(eqx.Module):
     def log_density(self, x: Float[Array, "F D"], present: Bool[Array, "F"]) -> Float[Array, ""]:
         whitening, log_scale = self.whitening(present)
         return log_scale - (einsum("ab,b->a", whitening, (x - self.mean).ravel()) ** 2).sum() / 2
+
+
+class PosedGaussian(Gaussian):
+    """Of points with a scale and perhaps an angle, in the `Frame` of the first present one."""
+
+    nominal: Float[Array, "F D-2"]  # taken off a part's scale and angle to make its frame
+
+    @property
+    def offsets(self) -> Float[Array, "F D"]:
+        return jnp.pad(self.nominal, ((0, 0), (2, 0)))
+
+    def normalized(self, x: Float[Array, "F D"], present: Bool[Array, "F"]) -> tuple[Frame, Array]:
+        x = x - self.offsets
+        frame = Frame.of(x[present.argmax()])
+        return frame, jnp.stack(frame.view(x.T), 1) + self.offsets
+
+    def log_density(self, x: Float[Array, "F D"], present: Bool[Array, "F"]) -> Float[Array, ""]:
+        frame, seen = self.normalized(x, present)
+        others = jnp.maximum(present.sum() - 1, 0)
+        return super().log_density(seen, present) + others * frame.log_jacobian
 
 
 class Density(eqx.Module):

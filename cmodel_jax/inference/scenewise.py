@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from cmodel_jax.errors import InputError
 from cmodel_jax.inference.plan import round_up
-from cmodel_jax.inference.potentials import LOG_PADDING, Evidence, Gaussian, Potentials
+from cmodel_jax.inference.potentials import LOG_PADDING, Evidence, Gaussian, PosedGaussian, Potentials
 from cmodel_jax.scenes import ranks
 
 MAX_PARTS = 64
@@ -80,6 +80,7 @@ class Problem(eqx.Module):
     known: Float[Array, ""]  # the log weight of having no part, on the same footing
     part_types: tuple[int, ...] = eqx.field(static=True)
     relative: bool = eqx.field(static=True)
+    posed: bool = eqx.field(static=True, default=False)  # whether the first point gives a `Frame`
 
 
 class Answer(NamedTuple):
@@ -125,19 +126,23 @@ def _problems(potentials: Potentials, plan: Choices) -> tuple[Problem, Float[Arr
     missing, present = potentials.presence.T
     terms = potentials.unary[jnp.arange(parts)[:, None], plan.point] + present[:, None]
     terms = jnp.where(plan.point < 0, LOG_PADDING, terms).at[..., 0].set(missing)
-    shift = lax.stop_gradient(gaussian.mean.mean(0)) if gaussian.relative else potentials.centres
-    mean = jnp.broadcast_to(gaussian.mean - shift[..., None, :], (scenes, *gaussian.mean.shape))
+    x, mean = potentials.points[plan.point].swapaxes(2, 3), gaussian.mean
+    if isinstance(gaussian, PosedGaussian):
+        x, mean = x - gaussian.offsets[..., None], mean - gaussian.offsets
+    shift = lax.stop_gradient(mean.mean(0)) if gaussian.relative else potentials.centres
+    mean = jnp.broadcast_to(mean - shift[..., None, :], (scenes, *mean.shape))
     cov = jnp.broadcast_to((gaussian.cov + gaussian.cov.T) / 2, (scenes, *gaussian.cov.shape))
     empty = jnp.full(scenes, missing.sum())
     if potentials.patterns is not None:
         empty += potentials.patterns[:, 0]
     problems = Problem(
         Weights(terms, potentials.patterns, mean, cov),
-        potentials.points[plan.point].swapaxes(2, 3),
+        x,
         plan.point,
         empty - potentials.placement,
         plan.part_types,
         gaussian.relative,
+        isinstance(gaussian, PosedGaussian),
     )
     return problems, empty
 

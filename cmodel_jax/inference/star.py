@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 from cmodel_jax.errors import InputError
 from cmodel_jax.inference.lookahead import over_pairs
 from cmodel_jax.inference.plan import round_up
-from cmodel_jax.inference.potentials import LOG_PADDING, Gaussian
+from cmodel_jax.inference.potentials import LOG_PADDING, LOG_ZERO, Gaussian
 from cmodel_jax.inference.scenewise import Answer, Problem, SceneWise, Weights
 from cmodel_jax.inference.xla import einsum, exp, log_sum_exp
 
@@ -38,10 +38,13 @@ def grid_cells(
 
 
 class StarSum(SceneWise):
-    """A hidden landmark couples the leaves, and is summed over a grid of `cells` by axis."""
+    """A hidden landmark couples the leaves, and is summed over a grid of `cells` by axis.
 
-    landmark: int = eqx.field(static=True)
-    cells: tuple[int, ...] = eqx.field(static=True)
+    Among posed points it is never hidden: those hypotheses are left out.
+    """
+
+    landmark: int = eqx.field(static=True, default=0)
+    cells: tuple[int, ...] = eqx.field(static=True, default=())
 
     def solve(self, problem: Problem, gradient: bool = False, best: bool = False) -> Answer:
         if problem.weights.patterns is not None:
@@ -49,8 +52,11 @@ class StarSum(SceneWise):
 
         def total(weights: Weights) -> tuple[Array, tuple]:
             own = eqx.tree_at(lambda p: p.weights, problem, weights)
-            seen, (hidden, place, error) = self._seen(own), self._hidden(own)
-            return jnp.logaddexp(log_sum_exp(seen), hidden), (hidden, place, error)
+            seen = log_sum_exp(self._seen(own))
+            if problem.posed:
+                return seen, (seen, None, jnp.zeros_like(seen))
+            hidden, place, error = self._hidden(own)
+            return jnp.logaddexp(seen, hidden), (hidden, place, error)
 
         slopes = None
         if gradient:
@@ -66,6 +72,9 @@ class StarSum(SceneWise):
         ):
             lower = jnp.full_like(lower, LOG_PADDING)
         upper = value + jnp.log1p(error)
+        if problem.posed:
+            may_hide = problem.weights.terms[self.landmark, 0] > LOG_ZERO / 2
+            upper = jnp.where(may_hide, -LOG_PADDING, upper)
         width = jnp.logaddexp(problem.known, upper) - jnp.logaddexp(problem.known, lower)
         choices = self._best(problem, place) if best else None
         return Answer(
@@ -143,6 +152,8 @@ class StarSum(SceneWise):
         pairs = over_pairs(_best_rows, problem, np.full_like(leaves, self.landmark), leaves)
         anchor = (terms[self.landmark] + pairs[0].sum(0)).at[0].set(LOG_PADDING).argmax()
         seen = jnp.insert(pairs[1][:, anchor], self.landmark, anchor)
+        if problem.posed:
+            return seen
         votes, variance, peaks = self._votes(problem)
         weights = peaks - ((votes - place[:, None]) ** 2 / (2 * variance[..., None])).sum(1)
         hidden = jnp.insert(jnp.hstack([terms[leaves, :1], weights]).argmax(1), self.landmark, 0)

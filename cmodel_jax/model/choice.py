@@ -12,6 +12,7 @@ from cmodel_jax.inference.exact import Exact
 from cmodel_jax.inference.plan import MAX_HYPOTHESES, MAX_PARTS
 from cmodel_jax.inference.pruned import Search
 from cmodel_jax.inference.scenewise import SceneWise
+from cmodel_jax.inference.shortlist import Shortlist
 from cmodel_jax.inference.xla import is_traced, is_tracing
 from cmodel_jax.model.component import require
 from cmodel_jax.model.shape import NormalShape
@@ -21,21 +22,22 @@ from cmodel_jax.scenes import Scenes
 if TYPE_CHECKING:
     from cmodel_jax.model.constellation import Constellation
 
-Method = str | Search
+Method = str | SceneWise | Shortlist
+Sum = Exact | SceneWise | Shortlist
 
 _NAMES = ("auto", "exact", "pruned", "star")
 _SEARCH = Search()
 # In hypotheses' worth of time: searching one scene, and compiling the search.
 _SEARCH_WORK, _COMPILE_WORK = 3e6, 2e10
+_POSED_WORK = 100  # such hypotheses go through the general kernel
 
 
 def choose_method(
     model: "Constellation", scenes: Scenes, method: Method, search: Search | None, reuse: int
-) -> Exact | SceneWise:
+) -> Sum:
     """`search` replaces the one that "auto" takes, and `reuse` is how often the sum will run."""
-    require(
-        isinstance(method, Search) or method in _NAMES, f"method is {method!r}, not in {_NAMES}"
-    )
+    is_given = isinstance(method, SceneWise | Shortlist)
+    require(is_given or method in _NAMES, f"method is {method!r}, not in {_NAMES}")
     is_normal = isinstance(model.shape, NormalShape)
     if method == "exact" or (method == "auto" and not is_normal):
         return Exact()
@@ -43,8 +45,10 @@ def choose_method(
     if method == "auto":
         return _fastest(model, scenes, reuse) or search or _SEARCH
     if method != "star":
-        return method if isinstance(method, Search) else _SEARCH
+        return _SEARCH if isinstance(method, str) else method
     require(isinstance(model.shape, StarShape), "the method 'star' needs a StarShape")
+    if model.is_posed:
+        return star.StarSum()
     found: Any = _star_sum(model.shape, scenes)
     require(found, "the star's grid cannot be chosen under jit: pass model.plan(scenes, 'star')")
     require(
@@ -77,10 +81,11 @@ def _fastest(model: "Constellation", scenes: Scenes, reuse: int) -> Exact | star
     if parts <= MAX_PARTS:
         whitenings = 2**parts * 100 * parts**3
         work = exact_work(part_counts(model, scenes)).sum() + whitenings
+        work *= _POSED_WORK if model.is_posed else 1
         enough = np.inf if is_tracing(model) else _SEARCH_WORK * len(scenes) + _COMPILE_WORK / reuse
         if work <= min(enough, MAX_HYPOTHESES):
             return Exact()
-    if not isinstance(model.shape, StarShape) or len(set(model.part_types)) < parts:
+    if not isinstance(model.shape, StarShape) or model.is_posed or len(set(model.part_types)) < parts:
         return None
     found = _star_sum(model.shape, scenes) if model.has_independent_parts else None
     return found if found and math.prod(found.cells) <= star.MAX_CELLS else None

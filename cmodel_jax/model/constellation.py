@@ -20,6 +20,7 @@ from cmodel_jax.model.clutter import Clutter, PoissonClutter
 from cmodel_jax.model.component import Component, as_floats, require
 from cmodel_jax.model.data import Data, Layout
 from cmodel_jax.model.planning import AnyScenes, PlannedScenes
+from cmodel_jax.model.posed import Posed
 from cmodel_jax.model.presence import IndependentPresence, JointPresence, Presence
 from cmodel_jax.model.queries import Posterior
 from cmodel_jax.model.sampling import sample_scenes
@@ -168,15 +169,16 @@ class Constellation(eqx.Module):
     ) -> PlannedScenes:
         """Settle the method, and lay out the scenes for it. The scenes keep that for reuse.
 
-        The result can stand in for the scenes. Those given one `layout` are summed exactly, and
-        share compiled code.
+        The result can stand in for the scenes. Those given one `layout` share compiled code, and
+        are summed exactly if it is one of tiles.
         """
         if isinstance(scenes, PlannedScenes):
             same = scenes.part_types == self.part_types
             same &= scenes.batches[0].counts.shape[-1] == self.clutter.n_types
             require(same, "these scenes were planned for a model with other types")
             return scenes
-        chosen = choose_method(self, scenes, "exact" if layout else method, None, 1)
+        tiled = layout and not layout.choices
+        chosen = choose_method(self, scenes, "exact" if tiled else method, None, 1)
         return planning.plan(self, scenes, chosen, layout)
 
     def renumber(self, scenes: Scenes) -> Scenes:
@@ -204,6 +206,11 @@ class Constellation(eqx.Module):
         return (self.shape, self.presence, self.clutter, *optional)
 
     @property
+    def is_posed(self) -> bool:
+        """Whether the coordinates after the first two are a log scale and an angle."""
+        return isinstance(self.shape, Posed)
+
+    @property
     def has_independent_parts(self) -> bool:
         """Whether no component needs a table of presence patterns."""
         is_poisson = type(self.clutter).log_count_terms is Clutter.log_count_terms
@@ -222,9 +229,12 @@ class Constellation(eqx.Module):
         ]
         patterns = jnp.broadcast_to(sum(tables), (len(data.counts), 2**parts)) if tables else None
         placement = -data.log_area * (self.shape.invariance == "translation")
-        return Potentials(
-            data.points, data.centres, unary, presence, placement, patterns, self.shape.geometry()
-        )
+        points, centres = data.points, data.centres
+        if self.is_posed:  # only positions are centred
+            poses = centres * (jnp.arange(centres.shape[1]) >= 2)
+            points, centres = points + poses[data.scene], centres - poses
+        geometry = self.shape.geometry()
+        return Potentials(points, centres, unary, presence, placement, patterns, geometry)
 
     def clutter_log_prob(self, data: Data) -> Float[Array, "I"]:
         """log p(scene | clutter) for each scene, padding included."""

@@ -16,9 +16,9 @@ from jax.sharding import Mesh
 from cmodel_jax.inference.exact import Exact
 from cmodel_jax.inference.plan import MAX_CELLS, check_size, round_up
 from cmodel_jax.inference.pruned import Search
-from cmodel_jax.inference.scenewise import SceneWise, check_choices, choice_width
+from cmodel_jax.inference.scenewise import check_choices, choice_width
 from cmodel_jax.inference.xla import is_traced, is_tracing
-from cmodel_jax.model.choice import Method, choose_method, part_counts
+from cmodel_jax.model.choice import Method, Sum, choose_method, part_counts
 from cmodel_jax.model.component import require
 from cmodel_jax.model.data import Data, Layout, Scale, lay_out, pack
 from cmodel_jax.model.devices import on_mesh, to_mesh, unstack
@@ -39,7 +39,7 @@ class PlannedScenes(eqx.Module):
     On a mesh, each batch has a leading axis with a share for every device.
     """
 
-    method: Exact | SceneWise
+    method: Sum
     batches: tuple[Data, ...]
     sizes: tuple[int, ...] = eqx.field(static=True)  # the scenes in each share
     layout: Layout = eqx.field(static=True)
@@ -118,7 +118,7 @@ def plan_each(
 def plan(
     model: "Constellation",
     scenes: Scenes,
-    method: Exact | SceneWise,
+    method: Sum,
     layout: Layout | None = None,
     previous: Layout | None = None,
 ) -> PlannedScenes:
@@ -138,8 +138,9 @@ def plan(
             shares = _cut(own, MAX_CELLS >> len(model.part_types), 1)
             layout = layout or lay_out(shares, model.part_types, previous)
         else:
-            layout = _scenewise_layout(own, counts, len(set(model.part_types)), previous)
-            shares = _cut(own, layout.scenes, WORKERS if jax.default_backend() == "cpu" else 1)
+            threads = WORKERS if jax.default_backend() == "cpu" and not layout else 1
+            layout = layout or _scenewise_layout(own, counts, len(set(model.part_types)), previous)
+            shares = _cut(own, layout.scenes, threads)
         scenes.plans[key] = _pack_all(model, own, shares, layout), tuple(map(len, shares)), layout
     batches, sizes, used = scenes.plans[key]
     return PlannedScenes(method, batches, sizes, used, model.part_types, scenes.mesh)

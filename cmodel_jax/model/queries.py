@@ -207,4 +207,4 @@ def _locate(model: "Constellation", method: Any, data: Data) -> tuple[Array, Arr
     potentials = model.potentials(data)
     best = method.best(potentials, data.plan)
     positions = jax.vmap(model.shape.expected_positions)(potentials.positions(best), best >= 0)
-    return best, positions, data.centres
+    return best, positions, potentials.centres

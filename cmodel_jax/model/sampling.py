@@ -33,11 +33,14 @@ def sample_scenes(
     places = model.clutter.sample_places(place_key, _padded(clutter_type), extent.shape[1])
     clutter = np.asarray(places)[: len(clutter_type)] * extent[clutter_scene]
 
-    draws = _sample_objects(model, jax.random.split(object_key, round_up(n, 16)))
-    present, x, place = (np.asarray(draw)[:n] for draw in draws)
+    # Objects are drawn about position zero, so that float32 keeps their digits.
+    keys = jax.random.split(object_key, round_up(n, 16))
+    poses = np.arange(extent.shape[1]) >= (2 if model.is_posed else np.inf)
+    low, span = (as_floats(np.resize(a * poses, (len(keys), len(poses)))) for a in (origin, extent))
+    present, x, place = (np.asarray(draw)[:n] for draw in _sample_objects(model, keys, low, span))
     x = x.astype(float) + (model.shape.origin or 0)
     if model.shape.invariance == "translation":
-        x = x - x.mean(1, keepdims=True) + (origin + place * extent)[:, None]
+        x += ((origin + place * extent) * ~poses)[:, None]
     object_scene, object_part = np.nonzero(present & with_object[:, None])
 
     scene = np.concatenate([clutter_scene, object_scene])
@@ -66,10 +69,14 @@ def _padded(numbers: np.ndarray) -> Array:
 
 
 @jax.jit
-def _sample_objects(model: "Constellation", keys: PRNGKeyArray) -> tuple[Array, Array, Array]:
-    def one(key: PRNGKeyArray) -> tuple[Array, Array, Array]:
+def _sample_objects(
+    model: "Constellation", keys: PRNGKeyArray, low: Array, span: Array
+) -> tuple[Array, Array, Array]:
+    def one(key: PRNGKeyArray, low: Array, span: Array) -> tuple[Array, Array, Array]:
         presence_key, shape_key, place_key = jax.random.split(key, 3)
-        x = model.shape.sample(shape_key)
-        return model.presence.sample(presence_key), x, jax.random.uniform(place_key, x.shape[1:])
+        present, place = model.presence.sample(presence_key), jax.random.uniform(place_key, low.shape)
+        if model.shape.invariance == "none":
+            return present, model.shape.sample(shape_key), place
+        return present, model.shape.place(shape_key, present, low + place * span), place
 
-    return jax.vmap(one)(keys)
+    return jax.vmap(one)(keys, low, span)

@@ -38,6 +38,11 @@ class Shape(Component):
     def sample(self, key: PRNGKeyArray) -> Float[Array, "F D"]:
         raise NotImplementedError(f"{type(self).__name__} has no sample method")
 
+    def place(self, key: PRNGKeyArray, present: Array, at: Array) -> Float[Array, "F D"]:
+        """A sample of an invariant shape, put `at` a place that was drawn uniformly."""
+        x = self.sample(key)
+        return x - x.mean(0) + at
+
     def geometry(self) -> Gaussian | Density:
         """The potential that inference sums. A `Gaussian` gets the fast kernel."""
         return Density(self.log_density, self.invariance == "translation")

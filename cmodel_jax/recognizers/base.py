@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, TypedDict
+from typing import Any, ClassVar
 
 import numpy as np
 from jaxtyping import Float
@@ -17,23 +17,12 @@ from cmodel_jax.model.component import require
 from cmodel_jax.parallel import thread_map
 from cmodel_jax.progress import track
 from cmodel_jax.vision.images import Source, WorkingImage, list_images, read_image
+from cmodel_jax.vision.poses import Pose
+from cmodel_jax.recognizers.poses import list_poses, merged
+from cmodel_jax.recognizers.records import Detection, Verdict
 
 
-class FoundObject(TypedDict):
-    score: float
-    box: list[float]  # (top, left, bottom, right)
-    component: int
-    parts: list[list[float] | None]  # (row, column), or None for a part that was not found
-
-
-class Detection(TypedDict):
-    file: str | None  # None for an array
-    score: float
-    probability: float
-    objects: list[FoundObject]
-
-
-Verdict = tuple[float, list[FoundObject]]  # an image's score and objects
+_UPRIGHT = [Pose()]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,26 +41,35 @@ class Recognizer(abc.ABC):
 
     batch_size: ClassVar[int] = 1
 
-    def score(self, images: Any) -> Float[np.ndarray, "I"]:
-        """The log odds that each image shows the object."""
-        return np.array([record["score"] for record in self._records(images, 0, None)])
+    def score(
+        self, images: Any, *, angles: int = 1, scales: Sequence[float] = (1.0,)
+    ) -> Float[np.ndarray, "I"]:
+        """The log odds that each image shows the object. The options are those of `detect`."""
+        records = self._records(images, 0, None, list_poses(angles, scales))
+        return np.array([record["score"] for record in records])
 
-    def detect(self, images: Any, top: int | None = None) -> list[Detection]:
+    def detect(
+        self, images: Any, top: int | None = None, *, angles: int = 1, scales: Sequence[float] = (1.0,)
+    ) -> list[Detection]:
         """One record per image: its objects with a score above 0, or its `top` best however weak.
 
-        Positions are in the pixels of the upright image as given.
+        Positions are in the pixels of the upright image as given. The image is tried at so many
+        `angles`, evenly spaced, and resized by each of `scales`.
         """
-        return list(self.iter_detect(images, top))
+        return list(self.iter_detect(images, top, angles=angles, scales=scales))
 
     def iter_detect(
         self,
         images: Any,
         top: int | None = None,
         on_error: Callable[[InputError], None] | None = None,
+        *,
+        angles: int = 1,
+        scales: Sequence[float] = (1.0,),
     ) -> Iterator[Detection]:
         """`detect`, in constant memory. `on_error` is told of unreadable images, if given."""
         require(top is None or top > 0, "top must be at least 1")
-        return self._records(images, top, on_error)
+        return self._records(images, top, on_error, list_poses(angles, scales))
 
     def save(self, path: str | Path) -> None:
         """Write a file that `cm.load` reads."""
@@ -85,30 +83,19 @@ class Recognizer(abc.ABC):
         """Any work that is left, on up to `batch_size` images at once."""
         return looks
 
-    def _found(
-        self,
-        image: WorkingImage,
-        score: float,
-        corners: Float[np.ndarray, "2 2"],
-        points: Float[np.ndarray, "F 2"],
-        present: np.ndarray,
-        component: int = 0,
-    ) -> FoundObject:
-        """From positions in the original's pixels."""
-        return FoundObject(
-            score=float(score),
-            box=(corners + 0.5).clip(0, image.original_shape).ravel().round(2).tolist(),
-            component=component,
-            parts=[
-                p if seen else None
-                for p, seen in zip(points.round(2).tolist(), present, strict=True)
-            ],
-        )
+    def _look_in_poses(self, image: WorkingImage, poses: Sequence[Pose], top: int | None) -> list[Any]:
+        """`_look` at each copy of the image, as if the copy were an original."""
+        copies = (pose.applied(image.pixels).clip(0, 1) for pose in poses)
+        return [self._look(WorkingImage(copy, copy.shape), top) for copy in copies]
 
     def _records(
-        self, images: Any, top: int | None, on_error: Callable[[InputError], None] | None
+        self,
+        images: Any,
+        top: int | None,
+        on_error: Callable[[InputError], None] | None,
+        poses: list[Pose],
     ) -> Iterator[Detection]:
-        def look(source: Source) -> tuple[Source, Any] | None:
+        def look(source: Source) -> tuple[Source, WorkingImage, list[Any]] | None:
             try:
                 image = read_image(source, self.max_side)
             except InputError as error:
@@ -116,19 +103,20 @@ class Recognizer(abc.ABC):
                     raise
                 on_error(error)
                 return None
-            return source, self._look(image, top)
+            if poses == _UPRIGHT:
+                return source, image, [self._look(image, top)]
+            return source, image, self._look_in_poses(image, poses, top)
 
-        sources = list_images(images)
+        sources, size = list_images(images), self.batch_size
         seen = filter(None, track(thread_map(look, sources), "Detecting", len(sources)))
-        while batch := list(itertools.islice(seen, self.batch_size)):
-            names, looks = zip(*batch, strict=True)
-            for source, (score, objects) in zip(names, self._judge(looks, top), strict=True):
+        while batch := list(itertools.islice(seen, max(size // len(poses), 1))):
+            looks = [each for *_, own in batch for each in own]
+            shares = (self._judge(looks[i : i + size], top) for i in range(0, len(looks), size))
+            verdicts = itertools.chain.from_iterable(shares)
+            for source, image, _ in batch:
+                own = list(itertools.islice(verdicts, len(poses)))
+                score, objects = own[0] if poses == _UPRIGHT else merged(image, poses, own, top)
                 file = str(source) if isinstance(source, Path) else None
                 yield Detection(
                     file=file, score=score, probability=float(expit(score)), objects=objects
                 )
-
-
-def wants_more(found: int, score: float, top: int | None) -> bool:
-    """Whether to list one more object, of this score."""
-    return bool(score > 0) if top is None else found < top

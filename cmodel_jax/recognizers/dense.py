@@ -8,7 +8,8 @@ from jaxtyping import Float, UInt8
 
 from cmodel_jax.inference.xla import wide_jit
 from cmodel_jax.model.dense import DenseConstellation
-from cmodel_jax.recognizers.base import FoundObject, Recognizer, Verdict, wants_more
+from cmodel_jax.recognizers.base import Recognizer
+from cmodel_jax.recognizers.records import FoundObject, Verdict, found_object, wants_more
 from cmodel_jax.recognizers.search import Hit, Search, window, window_size
 from cmodel_jax.vision.features import Features
 from cmodel_jax.vision.images import WorkingImage
@@ -61,4 +62,4 @@ class DenseRecognizer(Recognizer):
         )
         corners, points = (image.to_original(each - 0.5) for each in (hit.corners, points))
         score = self._score(hit.log_ratio)
-        return self._found(image, score, corners, points, present > 0.5, hit.view)
+        return found_object(image.original_shape, score, corners, points, present > 0.5, hit.view)

@@ -13,7 +13,8 @@ from scipy.special import logsumexp, softmax
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import Layout, layout_for_at_most
 from cmodel_jax.model.presence import JointPresence
-from cmodel_jax.recognizers.base import FoundObject, Recognizer, Verdict, wants_more
+from cmodel_jax.recognizers.base import Recognizer
+from cmodel_jax.recognizers.records import FoundObject, Verdict, found_object, wants_more
 from cmodel_jax.scenes import Scenes
 from cmodel_jax.vision.detector import TemplateDetector
 from cmodel_jax.vision.images import WorkingImage, rescale
@@ -84,7 +85,7 @@ class SparseRecognizer(Recognizer):
                 corners = image.to_original(corners, extent)
                 points = image.to_original(positions, extent)
                 score = float(self._scores(log_ratios[i]))
-                objects[i].append(self._found(image, score, corners, points, best >= 0))
+                objects[i].append(found_object(image.original_shape, score, corners, points, best >= 0))
                 every = image.to_original(scenes[i].points, scenes[i].extent[scenes[i].scene_index])
                 scenes[i] = scenes[i].where(((every < corners[0]) | (every > corners[1])).any(1))
             log_ratios[active] = self._log_ratios([scenes[i] for i in active])

@@ -12,8 +12,8 @@ from cmodel_jax.inference.xla import einsum, stage, wide_jit
 from cmodel_jax.vision.features import Features, bucket
 
 _CELL = 4
-_DIRECTIONS = 12
-_LINES = _DIRECTIONS // 2
+DIRECTIONS = 12
+_LINES = DIRECTIONS // 2
 _NOISE = 0.02  # fainter gradients are not amplified
 _MIDDLE_CONTRAST = 0.15
 _NEIGHBOURHOOD = 2.5  # the radius, in cells, over which contrast is measured
@@ -32,9 +32,22 @@ class Gradients(Features):
         return cells[: image.shape[0] // _CELL, : image.shape[1] // _CELL]
 
     def mirrored_channels(self, count: int) -> np.ndarray:
-        directions = (_LINES - np.arange(_DIRECTIONS)) % _DIRECTIONS
-        lines = _DIRECTIONS + -np.arange(_LINES) % _LINES
-        return np.concatenate([directions, lines, np.arange(_DIRECTIONS + _LINES, count)])
+        directions = (_LINES - np.arange(DIRECTIONS)) % DIRECTIONS
+        lines = DIRECTIONS + -np.arange(_LINES) % _LINES
+        return np.concatenate([directions, lines, np.arange(DIRECTIONS + _LINES, count)])
+
+
+def turn_channels(
+    cells: Float[np.ndarray, "n k 21"], angles: Float[np.ndarray, "n"]
+) -> Float[np.ndarray, "n k 21"]:
+    """The cells, with directions measured from axes that are turned anticlockwise by `angles`."""
+    mixing = np.tile(np.eye(cells.shape[2], dtype=np.float32), (len(angles), 1, 1))
+    steps = np.float32(angles * DIRECTIONS / (2 * np.pi))[:, None, None]
+    for first, count in (0, DIRECTIONS), (DIRECTIONS, _LINES):
+        apart = (np.arange(count)[:, None] - np.arange(count) + steps + count / 2) % count
+        own = slice(first, first + count)
+        mixing[:, own, own] = (1 - abs(apart - count / 2)).clip(0)
+    return cells @ mixing
 
 
 @wide_jit
@@ -43,8 +56,8 @@ def _describe(image: Float[Array, "H W"]) -> Float[Array, "H/4 W/4 21"]:
     derivatives = stage(_derivatives)(stage(lambda x: jnp.pad(x, ((4, 4), (2, 2)), "edge"))(image))
     histograms = einsum("chw,wv->chv", stage(_pool_rows)(*derivatives), _tents(width, _CELL, _CELL))
     down, across = (_tents(side // _CELL, 1, _NEIGHBOURHOOD) for side in (height, width))
-    contrast = einsum("hw,hu,wv->uv", histograms[:_DIRECTIONS].sum(0), down, across) + _NOISE
-    directions, spots = jnp.split(histograms / contrast, [_DIRECTIONS])
+    contrast = einsum("hw,hu,wv->uv", histograms[:DIRECTIONS].sum(0), down, across) + _NOISE
+    directions, spots = jnp.split(histograms / contrast, [DIRECTIONS])
     lines = directions[:_LINES] + directions[_LINES:]
     level = contrast / (contrast + _MIDDLE_CONTRAST)
     return jnp.sqrt(jnp.concatenate([directions, lines, spots, level[None]])).transpose(1, 2, 0)
@@ -67,12 +80,12 @@ def _derivatives(padded: Array) -> tuple[Array, ...]:
 
 def _pool_rows(*derivatives: Array) -> Float[Array, "14 H/4 W"]:
     """Each channel is a rectified sum of the derivatives. Average it under a tent of 8 rows."""
-    angles = np.arange(_DIRECTIONS) * 2 * np.pi / _DIRECTIONS
+    angles = np.arange(DIRECTIONS) * 2 * np.pi / DIRECTIONS
     cutoff = np.cos(1.2 * angles[1])  # a gradient further from a direction adds nothing to it
-    weights = np.zeros((4, _DIRECTIONS + 2, 1, 1), np.float32)
-    tuning = [np.sin(angles), np.cos(angles), np.full(_DIRECTIONS, -cutoff)]
-    weights[:3, :_DIRECTIONS, 0, 0] = np.divide(tuning, 1 - cutoff)
-    weights[3, _DIRECTIONS:, 0, 0] = 0.4, -0.4
+    weights = np.zeros((4, DIRECTIONS + 2, 1, 1), np.float32)
+    tuning = [np.sin(angles), np.cos(angles), np.full(DIRECTIONS, -cutoff)]
+    weights[:3, :DIRECTIONS, 0, 0] = np.divide(tuning, 1 - cutoff)
+    weights[3, DIRECTIONS:, 0, 0] = 0.4, -0.4
     bands = [d.reshape(-1, _CELL, d.shape[1]) for d in derivatives]
     total = jnp.zeros(())
     for row, share in enumerate((1, 3, 5, 7, 7, 5, 3, 1)):

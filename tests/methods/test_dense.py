@@ -9,7 +9,7 @@ from skimage.measure import block_reduce
 from skimage.transform import resize
 
 import cmodel_jax as cm
-from cmodel_jax.methods.dense.calibration import hold_out, log_odds_line
+from cmodel_jax.methods.calibration import hold_out, log_odds_line
 
 pytestmark = [pytest.mark.xdist_group("recognizer"), pytest.mark.optimised]
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
-from cmodel_jax.methods.dense.calibration import hold_out, log_odds_line
+from cmodel_jax.methods.calibration import hold_out, log_odds_line
 from cmodel_jax.methods.dense.clutter import measure
 from cmodel_jax.methods.dense.growth import portrait
 from cmodel_jax.methods.dense.priors import PartPriors

@@ -1,0 +1,1 @@
+"""What the scale-invariant and star methods share: their scenes, starts and training."""

@@ -1,0 +1,95 @@
+"""From images to the scenes that a model of regions is trained and validated on."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from cmodel_jax.methods.calibration import hold_out
+from cmodel_jax.model.component import require
+from cmodel_jax.progress import map_with_bar
+from cmodel_jax.scenes import Scenes
+from cmodel_jax.vision.duplicates import duplicate_groups
+from cmodel_jax.vision.images import Source, read_image
+from cmodel_jax.vision.patches import PatchBasis
+from cmodel_jax.vision.region_detector import RegionDetector, Sighting
+
+FEWEST_IMAGES = 5
+
+_SCENES, _MOST_COPIES = 500, 12  # a small set is filled up with altered copies of its images
+_BASIS_IMAGES = 30
+_ZOOMS, _STRETCH = (0.65, 1.25), 0.08
+
+
+class Side(NamedTuple):
+    """The images with the object, or those without."""
+
+    train: Scenes
+    held: Scenes  # those of other images, or the same if there are too few
+    held_images: list[np.ndarray]
+
+    def of_types(self, types: Sequence[int]) -> "Side":
+        return self._replace(train=self.train.of_types(types), held=self.held.of_types(types))
+
+
+class Examples(NamedTuple):
+    detector: RegionDetector
+    positive: Side
+    negative: Side
+
+
+def gather(
+    images: Sequence[Source],
+    background: Sequence[Source],
+    kinds: tuple[str, ...],
+    rng: np.random.Generator,
+    *,
+    regions: int,
+    dimensions: int,
+    with_residuals: bool,
+    oriented: bool,
+    max_side: int,
+) -> Examples:
+    require(background, "this method needs background images")
+    require(len(images) >= FEWEST_IMAGES, f"this method needs at least {FEWEST_IMAGES} images")
+    require(1 <= regions <= 1000, f"regions must be from 1 to 1000, not {regions}")
+    require(1 <= dimensions <= 256, f"dimensions must be from 1 to 256, not {dimensions}")
+    both = [
+        map_with_bar("Reading", lambda source: read_image(source, max_side).pixels, each)
+        for each in (images, background)
+    ]
+
+    def some_patches(gray: list[np.ndarray], name: str) -> np.ndarray:
+        def patches(i: int) -> np.ndarray:
+            return Sighting(gray[i], kinds, regions, oriented).patches()
+
+        chosen = rng.permutation(len(gray))[:_BASIS_IMAGES].tolist()
+        found = np.concatenate(map_with_bar("Patches", patches, chosen))
+        require(len(found) >= len(chosen), f"the {name} have too few regions: they are blank or tiny")
+        return found
+
+    patches = map(some_patches, both, ("images of the object", "background images"))
+    basis = PatchBasis.fit(*patches, dimensions, with_residuals)  # type: ignore[call-arg,arg-type]
+    detector = RegionDetector(kinds, regions, oriented, basis)
+    return Examples(detector, _side(both[0], detector, False, rng), _side(both[1], detector, True, rng))
+
+
+def _side(
+    gray: list[np.ndarray], detector: RegionDetector, may_mirror: bool, rng: np.random.Generator
+) -> Side:
+    held = hold_out(duplicate_groups([Image.fromarray(image) for image in gray]), rng)
+    count = max(len(gray), min(_SCENES, _MOST_COPIES * len(gray)))
+    source, copy = np.arange(count) % len(gray), np.arange(count) // len(gray)
+    zooms = np.exp(rng.uniform(*np.log(_ZOOMS), (count, 1)) + rng.normal(0, _STRETCH, (count, 2)))
+
+    def scene(i: int) -> Scenes:
+        image = gray[source[i]]
+        if copy[i]:
+            height, width = np.maximum(np.rint(zooms[i] * image.shape), 1).astype(int)
+            image = np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BICUBIC))
+        return detector(image[:, ::-1] if may_mirror and copy[i] % 2 else image)
+
+    scenes = Scenes.concatenate(map_with_bar("Regions", scene, range(count)))
+    checked = held if held.any() else ~held
+    return Side(scenes[~held[source]], scenes[checked[source]], [gray[i] for i in np.flatnonzero(checked)])

@@ -1,0 +1,60 @@
+"""Search over angle and size, for any recognizer (section 3.3.2 of the thesis)."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import logsumexp
+
+from cmodel_jax.model.component import require
+from cmodel_jax.recognizers.records import FoundObject, Verdict, found_object, wants_more
+from cmodel_jax.vision.images import WorkingImage
+from cmodel_jax.vision.poses import Pose
+
+MAX_ANGLES = 360
+
+_OVERLAP = 0.3  # of the smaller box, past which two poses found one object
+
+
+def list_poses(angles: int, scales: Sequence[float]) -> list[Pose]:
+    require(angles in range(1, MAX_ANGLES + 1), f"angles must be a count from 1 to {MAX_ANGLES}")
+    require(len(scales) and all(0 < s <= 4 for s in scales), "scales must be above 0 and up to 4")
+    return [Pose(2 * np.pi * k / angles, float(zoom)) for zoom in scales for k in range(int(angles))]
+
+
+def merged(
+    image: WorkingImage, poses: Sequence[Pose], verdicts: Sequence[Verdict], top: int | None
+) -> Verdict:
+    """From the verdicts on the copies. Poses are equally likely, so the odds are their mean."""
+    cost = float(np.log(len(poses)))
+    every = [
+        _in_original(image, pose, found, found["score"] - cost)
+        for pose, (_, objects) in zip(poses, verdicts, strict=True)
+        for found in objects
+    ]
+    kept: list[FoundObject] = []
+    for found in sorted(every, key=lambda found: -found["score"]):
+        if wants_more(len(kept), found["score"], top) and not any(_overlap(found, k) for k in kept):
+            kept.append(found)
+    return float(logsumexp([score for score, _ in verdicts])) - cost, kept
+
+
+def _in_original(image: WorkingImage, pose: Pose, found: FoundObject, score: float) -> FoundObject:
+    """The box becomes that of the ellipse in it, which does not grow by being turned."""
+
+    def back(points: np.ndarray) -> np.ndarray:
+        return image.to_original(pose.back(points, image.pixels.shape))
+
+    corners = np.reshape(found["box"], (2, 2)) - 0.5
+    centre, *ends = back(corners.mean(0) + np.vstack([[0, 0], np.diag(np.ptp(corners, axis=0) / 2)]))
+    half = np.hypot(*(ends - centre))
+    points = back(np.array([part or [0, 0] for part in found["parts"]]))
+    points = points.clip(0, np.subtract(image.original_shape, 1))
+    present = np.array([part is not None for part in found["parts"]])
+    box = np.array([centre - half, centre + half])
+    return found_object(image.original_shape, score, box, points, present, found["component"])
+
+
+def _overlap(one: FoundObject, other: FoundObject) -> bool:
+    boxes = np.reshape([one["box"], other["box"]], (2, 2, 2))
+    shared = (boxes[:, 1].min(0) - boxes[:, 0].max(0)).clip(0).prod()
+    return bool(shared > _OVERLAP * np.ptp(boxes, axis=1).prod(1).min())
