@@ -28,6 +28,13 @@ Background = Annotated[Path, typer.Option(metavar="DIR", help="Images that do no
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seeds the random choices.")]
+Angles = Annotated[int, typer.Option(metavar="K", help="Try each image at K angles, such as 24.")]
+Scales = Annotated[
+    list[float] | None, typer.Option("--scale", help="Try each image at this size. Repeatable.")
+]
+Exhaustive = Annotated[
+    bool, typer.Option("--exhaustive", help="For a star: try every place, with no detector.")
+]
 
 
 @app.command()
@@ -56,7 +63,7 @@ def learn(
     background: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Images that do not, if you have some.")
     ] = None,
-    method: Annotated[str, typer.Option(help="The recipe: dense or weber.")] = "dense",
+    method: Annotated[str, typer.Option(help="dense, weber, scale-invariant or star.")] = "dense",
     parts: Annotated[int | None, typer.Option(help="The number of parts.")] = None,
     components: Annotated[int | None, typer.Option(help="The number of views.")] = None,
     features: Annotated[
@@ -85,11 +92,14 @@ def detect(
         int | None, typer.Option(min=1, metavar="K", help="List the K best objects, however weak.")
     ] = None,
     draw: Annotated[Path | None, typer.Option(metavar="DIR", help="Save pictures here.")] = None,
+    angles: Angles = 1,
+    scales: Scales = None,
+    exhaustive: Exhaustive = False,
 ) -> None:
     """Find the object in images. Unreadable ones are reported, and the exit status is 1."""
     from cmodel_jax.vision.images import list_images
 
-    recognizer, errors, sources = _load_recognizer(model), [], []
+    recognizer, errors, sources = _load_recognizer(model, exhaustive), [], []
 
     def report(error: InputError) -> None:
         errors.append(error)
@@ -102,7 +112,7 @@ def detect(
             report(error)
     if draw:
         draw.mkdir(parents=True, exist_ok=True)
-    for record in recognizer.iter_detect(sources, top, report):
+    for record in recognizer.iter_detect(sources, top, report, angles=angles, scales=scales or [1]):
         file = Path(record["file"] or "")
         boxes = "".join(
             f"  {[round(edge) for edge in found['box']]}" for found in record["objects"]
@@ -124,13 +134,19 @@ def evaluate(
     plot: Annotated[
         Path | None, typer.Option(metavar="PICTURE", help="Save the ROC curve.")
     ] = None,
+    angles: Angles = 1,
+    scales: Scales = None,
+    exhaustive: Exhaustive = False,
 ) -> None:
     """Measure how well a model tells images with the object from those without."""
     if plot:
         _check_output(plot)
         cm.plot.picture_format(plot)
-    recognizer = _load_recognizer(model)
-    curve = cm.metrics.roc(recognizer.score(images), recognizer.score(background))
+    recognizer = _load_recognizer(model, exhaustive)
+    scores = (
+        recognizer.score(each, angles=angles, scales=scales or [1]) for each in (images, background)
+    )
+    curve = cm.metrics.roc(*scores)
     _print_rates(curve, as_json)
     if plot:
         cm.plot.save(cm.plot.summary(recognizer, curve), plot)
@@ -159,10 +175,12 @@ def main() -> None:
         sys.exit(1)
 
 
-def _load_recognizer(path: Path) -> "cm.Recognizer":
+def _load_recognizer(path: Path, exhaustive: bool) -> "cm.Recognizer":
     recognizer = cm.load(path)
     if not isinstance(recognizer, cm.Recognizer):
         raise InputError(f"{path}: this model is for points, not images")
+    if exhaustive and (recognizer := getattr(recognizer, "exhaustive", None)) is None:
+        raise InputError(f"{path}: --exhaustive needs a model of the method star, not oriented")
     return recognizer
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import Ellipse, Rectangle
+from matplotlib.patches import Circle, Ellipse, Rectangle
 from numpy.typing import ArrayLike
 
 from cmodel_jax.metrics import Roc
@@ -16,8 +16,11 @@ from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.shape import NormalShape
 from cmodel_jax.recognizers.base import Recognizer
-from cmodel_jax.recognizers.records import Detection
 from cmodel_jax.recognizers.dense import DenseRecognizer
+from cmodel_jax.recognizers.exhaustive import ExhaustiveRecognizer
+from cmodel_jax.recognizers.records import Detection
+from cmodel_jax.recognizers.regions import RegionRecognizer
+from cmodel_jax.recognizers.soft import SoftRecognizer
 from cmodel_jax.recognizers.sparse import SparseRecognizer
 from cmodel_jax.storage import write_atomically
 from cmodel_jax.vision.images import list_images, read_image
@@ -50,19 +53,26 @@ def parts(model: Constellation | Recognizer, ax: Axes | None = None) -> Axes:
     """Each part at its mean, with its ellipse of one standard deviation and its presence.
 
     A recognizer's parts show their templates, or it is drawn as its first `view`. Past two
-    dimensions, the first two are drawn.
+    dimensions, the first two are drawn. A dotted circle is a posed part's scale.
     """
     if isinstance(model, DenseRecognizer):
         return view(model, 0, ax)
-    ax, detector = _axes(ax), model.detector if isinstance(model, SparseRecognizer) else None
-    model = model.model if isinstance(model, SparseRecognizer) else model
+    ax = _axes(ax)
+    detector = model.detector if isinstance(model, SparseRecognizer | SoftRecognizer) else None
+    kinds = model.detector.kinds if isinstance(model, RegionRecognizer) else None
+    if isinstance(model, SoftRecognizer):  # its figure, with every part present
+        ones = np.ones(len(model.shape.mean))
+        model = Constellation.create(
+            range(len(ones)), model.shape.mean, model.shape.cov, ones, ones
+        )
+    model = getattr(model, "model", model)
     assert isinstance(model, Constellation)
     require(isinstance(model.shape, NormalShape), "only a Gaussian shape can be drawn")
     mean, blocks = _means_and_blocks(model)
     count, dims = mean.shape
     presence = np.asarray(model.presence.marginals())
     for f, (t, block) in enumerate(zip(model.part_types, blocks, strict=True)):
-        name = model.type_names[t] if model.type_names else f"type {t}"
+        name = names[t] if (names := kinds or model.type_names) else f"type {t}"
         style = {"label": f"{name}, present {presence[f]:.0%}", **_style(f)}
         if dims == 1:
             ax.errorbar(mean[f, 0], f, xerr=np.sqrt(block[0, 0]), **style)
@@ -70,8 +80,11 @@ def parts(model: Constellation | Recognizer, ax: Axes | None = None) -> Axes:
         row, column = mean[f, :2]
         ax.add_patch(_ellipse(mean[f], block, ec=f"C{f}", lw=2))
         ax.plot(column, row, **style)
+        if model.is_posed:
+            radius = np.exp(mean[f, 2] - mean[0, 2])
+            ax.add_patch(Circle((column, row), radius, fill=False, ec=f"C{f}", ls=":"))
         if detector is not None:
-            half = len(detector.templates[t]) / 2
+            half = detector.widths[t] / 2
             extent = (column - half, column + half, row + half, row - half)
             image = ax.imshow(detector.templates[t], cmap="gray", extent=extent)
             ax.update_datalim(np.reshape(image.get_extent(), (2, 2)).T)
@@ -176,7 +189,7 @@ def summary(model: Any, curve: Roc | None = None, examples: Sequence = ()) -> Fi
     panels: list[tuple] = [(uncertainty if is_posterior else parts, model)]
     if isinstance(model, DenseRecognizer):
         panels = [(view, model, component) for component in range(len(model.views))]
-    if isinstance(model, SparseRecognizer):
+    if isinstance(model, SparseRecognizer | SoftRecognizer):
         panels.insert(0, (vocabulary, model.detector.vocabulary, model.detector.chosen))
     if isinstance(model, Recognizer):
         panels.append((history, model.history))
@@ -208,6 +221,27 @@ def contact_sheet(recognizer: Recognizer, images: Any, count: int = 24) -> Figur
     figure.subplots_adjust(0.005, 0.005, 0.995, 1 - 0.14 / rows, 0.03, 0.18)
     for cell, i in enumerate(np.argsort([-record["score"] for record in records]), 1):
         detections(shown[i], records[i], figure.add_subplot(rows, columns, cell))
+    return figure
+
+
+def ratio_maps(recognizer: ExhaustiveRecognizer, image: Any, levels: int = 4) -> Figure:
+    """The image, and a row of log-ratio maps for each part, at some of the scales."""
+    every = recognizer.ratio_maps(image)
+    require(every, "the image is too small to have a map")
+    shown = every[: 2 * levels : 2]
+    count, most = len(shown[0].log_ratios), max(abs(level.log_ratios.max()) for level in shown)
+    figure = Figure(figsize=(1.7 * len(shown) + 2.5, 1.2 * count + 0.5), layout="constrained")
+    grid = figure.subplots(
+        count, len(shown) + 1, squeeze=False, subplot_kw={"xticks": [], "yticks": []}
+    )
+    picture = read_image(list_images(image)[0], _DISPLAY_SIDE).pixels
+    for f, row in enumerate(grid):
+        row[0].imshow(picture, cmap="gray")
+        row[0].set_ylabel(f"part {f}")
+        for ax, level in zip(row[1:], shown, strict=True):
+            colours = ax.imshow(level.log_ratios[f], cmap="coolwarm", vmin=-most, vmax=most)
+            ax.set_title("" if f else f"radius {level.scale:.0f}")
+    figure.colorbar(colours, ax=grid[:3], label="log ratio to the background")
     return figure
 
 

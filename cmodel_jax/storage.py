@@ -38,6 +38,7 @@ _MODULES = {
     "PatchAppearance": "model.dense",
     "SparseRecognizer": "recognizers.sparse",
     "DenseRecognizer": "recognizers.dense",
+    "SoftRecognizer": "recognizers.soft",
     "RegionRecognizer": "recognizers.regions",
     "ExhaustiveRecognizer": "recognizers.exhaustive",
     "RegionDetector": "vision.region_detector",

@@ -1,6 +1,7 @@
 """Learn from each set's training photographs, and measure the error on its test photographs.
 
 A set's name may end in a trial: `faces:alone`, `faces:ten`, `faces:covered` or `faces:mosaic`.
+`--exhaustive` also scores a star without its detectors.
 """
 
 import argparse
@@ -118,6 +119,11 @@ def measure(trial: str, seed: int, arguments: argparse.Namespace) -> tuple[Any, 
         line += (
             f"; IoU 0.5 on {np.mean(overlap(np.reshape(boxes, (-1, 2, 2)), test.boxes) >= 0.5):.0%}"
         )
+    if trials := getattr(recognizer, "trials", None):
+        line += f"; chose {' + '.join(trials[0][0])}"
+    if arguments.exhaustive:
+        scores = map(recognizer.exhaustive.score, (test.images, test.background))
+        line += f"; exhaustive {cm.metrics.roc(*scores).equal_error_rate:.1%}"
     if arguments.crops:
         sizes = rng.uniform(0.5, 1, (len(negative), 2))
         crops = [
@@ -142,6 +148,7 @@ def main() -> None:
     parser.add_argument("--method", default="dense")
     parser.add_argument("--features")
     parser.add_argument("--validate", action="store_true", help="leave the test halves unread")
+    parser.add_argument("--exhaustive", action="store_true")
     parser.add_argument("--crops", action="store_true", help="also score cropped backgrounds")
     parser.add_argument("--pictures", type=Path, help="a folder for sheets of the worst cases")
     arguments = parser.parse_args()

@@ -105,6 +105,18 @@ def test_several_objects_and_weak_ones(recognizer):
     assert 0 > scores[0] >= scores[1]
 
 
+def test_the_search_over_poses_finds_an_object_on_its_side_and_too_large(recognizer):
+    upright = Image.fromarray(scene(np.random.default_rng(1), (30, 60)))
+    image = np.rot90(upright.resize((220, 160)))
+    (record,) = recognizer.detect(image, angles=4, scales=(0.5, 1))
+    (found,) = record["objects"]
+    parts = [part and (part[1], 219 - part[0]) for part in found["parts"]]
+    assert inside(recognizer, parts, (30, 60), scale=2)
+    assert record["score"] > max(recognizer.score(image)[0], 0)
+    with pytest.raises(cm.InputError, match="angles must be a count"):
+        recognizer.score(image, angles=0)
+
+
 def test_a_twelve_megapixel_image_is_reported_in_its_own_pixels(recognizer):
     small = scene(np.random.default_rng(3), (100, 40), shape=(167, 223))
     (record,) = recognizer.detect(Image.fromarray(small).resize((223 * 18, 167 * 18)))

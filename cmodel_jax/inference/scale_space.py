@@ -63,11 +63,19 @@ def best_cells(
     for other in levels:
         weight, std = _level_weights(star, own, other)[0], _position_std(star, own, other)
         down, across = (
-            _chances(other.centres(a) - landmark[a] - own.scale * star.offset[:, a, None], std[:, a, None], other.pitch[a])
+            _chances(
+                other.centres(a) - landmark[a] - own.scale * star.offset[:, a, None],
+                std[:, a, None],
+                other.pitch[a],
+            )
             for a in range(2)
         )
         ratios = np.exp(other.log_ratios.astype(float).clip(max=_MOST))
-        weights.append((weight[:, None, None] * down[..., None] * across[:, None] * ratios).reshape(len(std), -1))
+        weights.append(
+            (weight[:, None, None] * down[..., None] * across[:, None] * ratios).reshape(
+                len(std), -1
+            )
+        )
         grid = np.meshgrid(other.centres(0), other.centres(1), np.log(other.scale), indexing="ij")
         places.append(np.reshape(grid, (3, -1)).T)
     every = np.hstack(weights)
@@ -95,7 +103,10 @@ def _chances(residual: np.ndarray, std: np.ndarray, pitch: float) -> np.ndarray:
 
 
 def _blur(
-    values: Float[np.ndarray, "F H W"], expected: Float[np.ndarray, "F R"], std: np.ndarray, pitch: float
+    values: Float[np.ndarray, "F H W"],
+    expected: Float[np.ndarray, "F R"],
+    std: np.ndarray,
+    pitch: float,
 ) -> Float[np.ndarray, "F R W"]:
     taps = min(int(2 * _REACH * std.max() / pitch) + 2, values.shape[1])
     first = np.rint(expected / pitch - 1 - (taps - 1) / 2).clip(0, values.shape[1] - taps)

@@ -14,7 +14,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from cmodel_jax.errors import InputError
 from cmodel_jax.inference.plan import round_up
-from cmodel_jax.inference.potentials import LOG_PADDING, Evidence, Gaussian, PosedGaussian, Potentials
+from cmodel_jax.inference.potentials import (
+    LOG_PADDING,
+    Evidence,
+    Gaussian,
+    PosedGaussian,
+    Potentials,
+)
 from cmodel_jax.scenes import ranks
 
 MAX_PARTS = 64

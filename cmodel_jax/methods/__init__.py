@@ -11,7 +11,12 @@ from cmodel_jax.vision.images import list_images
 if TYPE_CHECKING:
     from cmodel_jax.bayes.priors import Priors
 
-METHODS = ("dense", "weber")  # modules here, each with a function `learn`
+METHODS = (
+    "dense",
+    "weber",
+    "scale-invariant",
+    "star",
+)  # modules here, each with a function `learn`
 
 
 def learn(
@@ -34,10 +39,10 @@ def learn(
     parts, components : the parts of each constellation, and the number of constellations
     seed : the same seed and images give the same model
     priors : `cm.bayes.Priors` for the constellation, in the pixels of the shrunk images
-    options : the method's own; see `learn` in `cmodel_jax.methods.dense` and `.weber`
+    options : the method's own; see `learn` in its module, such as `cmodel_jax.methods.star`
     """
     require(method in METHODS, f"there is no method {method!r}: choose from {', '.join(METHODS)}")
-    recipe = importlib.import_module(f"{__name__}.{method}").learn
+    recipe = importlib.import_module(f"{__name__}.{method.replace('-', '_')}").learn
     options |= {"parts": parts, "components": components}
     options = {name: value for name, value in options.items() if value is not None}
     for name in options:

@@ -34,3 +34,15 @@ def log_odds_line(positive: np.ndarray, negative: np.ndarray) -> tuple[float, fl
     deviation = max(negative.std(), 0.1 * (positive.mean() - negative.mean()))
     past_clutter = max(negative.max(), negative.mean() + _CLUTTER_REACH * deviation)
     return float(slope), float(max(line.intercept_[0], -slope * past_clutter))
+
+
+def line_after_joining(
+    positive: np.ndarray, before: np.ndarray, after: np.ndarray, blank: float
+) -> tuple[float, float]:
+    """For a model that went on to learn from the held-out `positive` images, once they were scored.
+
+    The held-out clutter is scored `before` and `after` that. `blank` is log R of an empty image.
+    """
+    drift = max((after - before).mean(), 0)  # what raised the clutter raised the object too
+    slope, intercept = log_odds_line(positive + drift, after)
+    return slope, float(min(intercept, -slope * blank - 1))

@@ -27,7 +27,9 @@ class Appearance(GaussianAttributes):
     def log_ratio_coefficients(self, part_types: tuple[int, ...]) -> Float[Array, "F 2A+1"]:
         """Each part's log ratio to its type's clutter is linear in (z^2, z, 1)."""
         clutter = jnp.hstack(_coefficients(self.clutter_mean, self.clutter_std))
-        return jnp.hstack(_coefficients(self.part_mean, self.part_std)) - clutter[np.array(part_types)]
+        return (
+            jnp.hstack(_coefficients(self.part_mean, self.part_std)) - clutter[np.array(part_types)]
+        )
 
     def totals(self, data: Data, marginals: Array) -> tuple[Array, ...]:
         sums = (einsum("fn,na->fa", marginals, data.attributes**power) for power in (1, 2))

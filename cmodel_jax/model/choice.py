@@ -85,7 +85,11 @@ def _fastest(model: "Constellation", scenes: Scenes, reuse: int) -> Exact | star
         enough = np.inf if is_tracing(model) else _SEARCH_WORK * len(scenes) + _COMPILE_WORK / reuse
         if work <= min(enough, MAX_HYPOTHESES):
             return Exact()
-    if not isinstance(model.shape, StarShape) or model.is_posed or len(set(model.part_types)) < parts:
+    if (
+        not isinstance(model.shape, StarShape)
+        or model.is_posed
+        or len(set(model.part_types)) < parts
+    ):
         return None
     found = _star_sum(model.shape, scenes) if model.has_independent_parts else None
     return found if found and math.prod(found.cells) <= star.MAX_CELLS else None

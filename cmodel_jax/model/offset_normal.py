@@ -2,6 +2,7 @@
 
 import math
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,8 +12,6 @@ from cmodel_jax.inference.potentials import LOG_ZERO, Gaussian
 from cmodel_jax.inference.xla import einsum
 from cmodel_jax.model.component import as_floats, concrete, require
 from cmodel_jax.model.shape import GaussianShape, Shape
-
-import equinox as eqx
 
 
 def bookstein(x: Float[ArrayLike, "... F 2"]) -> Float[Array, "... F-2 2"]:
@@ -55,10 +54,19 @@ class OffsetNormalShape(Shape):
         x = jnp.concatenate([jnp.array([[0.0, 0.0], [1.0, 0.0]]), u])
         return self.log_orbit_density(x, jnp.ones(len(x), bool))
 
-    def log_density(self, x: Array, present: Array) -> Array:
+    def log_shape_ratio(self, x: Float[Array, "F 2"]) -> Float[Array, ""]:
+        """Of the shape's density to that of points from one round Gaussian. Pose has no effect."""
+        count, squared_size = len(x), ((x - x.mean(0)) ** 2).sum()
+        scattered = math.lgamma(count - 1) - math.log(count * math.pi ** (count - 2))
+        own = self.log_orbit_density(x, jnp.ones(count, bool))
+        return own - scattered + (count - 1) * jnp.log(squared_size)
+
+    def has_size(self, x: Array, present: Array) -> Array:
         size = self._size(x, present)
-        inside = (size >= self.sizes[0]) & (size <= self.sizes[1])
-        several = present.sum() > 1
+        return (size >= self.sizes[0]) & (size <= self.sizes[1])
+
+    def log_density(self, x: Array, present: Array) -> Array:
+        inside, several = self.has_size(x, present), present.sum() > 1
         pose = -math.log(2 * math.pi * math.log(self.sizes[1] / self.sizes[0]))
         # What is not used must still be finite, for the gradient's sake.
         x, present = jnp.where(inside & several, x, self.mean), present | ~several
@@ -117,7 +125,9 @@ def _log_moments(mean: Array, cov: Array, most: int) -> Float[Array, "most+1"]:
         quadratic = (mean[:, None] * power * mean).sum() / unit
         power = (power[:, :, None] * cov / unit).sum(1)
         terms.append(2.0 ** (m - 1) * (jnp.trace(power) + m * quadratic))
-        moments.append(sum(float(math.perm(m - 1, r)) * terms[r] * moments[m - 1 - r] for r in range(m)))
+        moments.append(
+            sum(float(math.perm(m - 1, r)) * terms[r] * moments[m - 1 - r] for r in range(m))
+        )
     return jnp.log(jnp.stack(moments)) + jnp.arange(most + 1) * jnp.log(unit)
 
 

@@ -34,7 +34,9 @@ class Posed(NormalShape):
         parts, dims = self.mean.shape
         require(dims in (3, 4), f"posed points have 3 or 4 coordinates, not {dims}")
         wanted = (parts, dims - 2)
-        require(self.nominal.shape == wanted, f"nominal has shape {self.nominal.shape}, not {wanted}")
+        require(
+            self.nominal.shape == wanted, f"nominal has shape {self.nominal.shape}, not {wanted}"
+        )
 
     def geometry(self) -> PosedGaussian:
         return PosedGaussian(self.mean, self.cov, True, jax.lax.stop_gradient(self.nominal))

@@ -74,7 +74,10 @@ def _sample_objects(
 ) -> tuple[Array, Array, Array]:
     def one(key: PRNGKeyArray, low: Array, span: Array) -> tuple[Array, Array, Array]:
         presence_key, shape_key, place_key = jax.random.split(key, 3)
-        present, place = model.presence.sample(presence_key), jax.random.uniform(place_key, low.shape)
+        present, place = (
+            model.presence.sample(presence_key),
+            jax.random.uniform(place_key, low.shape),
+        )
         if model.shape.invariance == "none":
             return present, model.shape.sample(shape_key), place
         return present, model.shape.place(shape_key, present, low + place * span), place

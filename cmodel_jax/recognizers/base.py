@@ -16,11 +16,10 @@ from cmodel_jax.errors import InputError
 from cmodel_jax.model.component import require
 from cmodel_jax.parallel import thread_map
 from cmodel_jax.progress import track
-from cmodel_jax.vision.images import Source, WorkingImage, list_images, read_image
-from cmodel_jax.vision.poses import Pose
 from cmodel_jax.recognizers.poses import list_poses, merged
 from cmodel_jax.recognizers.records import Detection, Verdict
-
+from cmodel_jax.vision.images import Source, WorkingImage, list_images, read_image
+from cmodel_jax.vision.poses import Pose
 
 _UPRIGHT = [Pose()]
 
@@ -49,7 +48,12 @@ class Recognizer(abc.ABC):
         return np.array([record["score"] for record in records])
 
     def detect(
-        self, images: Any, top: int | None = None, *, angles: int = 1, scales: Sequence[float] = (1.0,)
+        self,
+        images: Any,
+        top: int | None = None,
+        *,
+        angles: int = 1,
+        scales: Sequence[float] = (1.0,),
     ) -> list[Detection]:
         """One record per image: its objects with a score above 0, or its `top` best however weak.
 
@@ -83,7 +87,9 @@ class Recognizer(abc.ABC):
         """Any work that is left, on up to `batch_size` images at once."""
         return looks
 
-    def _look_in_poses(self, image: WorkingImage, poses: Sequence[Pose], top: int | None) -> list[Any]:
+    def _look_in_poses(
+        self, image: WorkingImage, poses: Sequence[Pose], top: int | None
+    ) -> list[Any]:
         """`_look` at each copy of the image, as if the copy were an original."""
         copies = (pose.applied(image.pixels).clip(0, 1) for pose in poses)
         return [self._look(WorkingImage(copy, copy.shape), top) for copy in copies]

@@ -12,8 +12,10 @@ from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.recognizers.base import Recognizer
 from cmodel_jax.recognizers.records import FoundObject, Verdict, found_object, wants_more
 from cmodel_jax.vision.images import WorkingImage, list_images, read_image
-from cmodel_jax.vision.patches import LEVEL_STEP, GradientLevels, PatchBasis, box_around
+from cmodel_jax.vision.patches import LEVEL_STEP, GradientLevels, PatchBasis, box_around, energy
 from cmodel_jax.vision.region_detector import LOG_RADIUS_SPAN
+
+_FAINT = -20.0  # the log ratio of a patch that no detector would have taken
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +49,10 @@ class ExhaustiveRecognizer(Recognizer):
         for k, (cells, radius) in enumerate(zip(pyramid.levels, pyramid.radii, strict=True)):
             if min(cells.shape[:2]) > 1:
                 patches = pyramid.every_patch(k)
-                z = self.basis(patches.reshape(-1, patches.shape[2]))
+                flat = patches.reshape(-1, patches.shape[2])
+                z, is_faint = self.basis(flat), energy(flat) < self.basis.least_energy
                 maps = self._quadratics @ np.vstack([z.T**2, z.T, np.ones_like(z.T[:1])])
+                maps[:, is_faint] = _FAINT
                 pitch = pyramid.shape / cells.shape[:2]
                 levels.append(Level(maps.reshape(-1, *patches.shape[:2]), pitch, radius))
         return levels
@@ -60,8 +64,13 @@ class ExhaustiveRecognizer(Recognizer):
             return self._score([unseen]), []
         share = star.step / LOG_RADIUS_SPAN / image.pixels.size
         pairs = zip(landmark_maps(levels, star), levels, strict=True)
-        terms = np.hstack([own.ravel() + np.log(share * level.pitch.prod()) for own, level in pairs])
-        grids = (np.meshgrid(own.centres(0), own.centres(1), k, indexing="ij") for k, own in enumerate(levels))
+        terms = np.hstack(
+            [own.ravel() + np.log(share * level.pitch.prod()) for own, level in pairs]
+        )
+        grids = (
+            np.meshgrid(own.centres(0), own.centres(1), k, indexing="ij")
+            for k, own in enumerate(levels)
+        )
         places = np.hstack([np.reshape(grid, (3, -1)) for grid in grids]).T
         score = rest = self._score(np.append(terms, unseen))
         objects: list[FoundObject] = []

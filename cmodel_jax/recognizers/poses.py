@@ -18,7 +18,9 @@ _OVERLAP = 0.3  # of the smaller box, past which two poses found one object
 def list_poses(angles: int, scales: Sequence[float]) -> list[Pose]:
     require(angles in range(1, MAX_ANGLES + 1), f"angles must be a count from 1 to {MAX_ANGLES}")
     require(len(scales) and all(0 < s <= 4 for s in scales), "scales must be above 0 and up to 4")
-    return [Pose(2 * np.pi * k / angles, float(zoom)) for zoom in scales for k in range(int(angles))]
+    return [
+        Pose(2 * np.pi * k / angles, float(zoom)) for zoom in scales for k in range(int(angles))
+    ]
 
 
 def merged(
@@ -45,7 +47,9 @@ def _in_original(image: WorkingImage, pose: Pose, found: FoundObject, score: flo
         return image.to_original(pose.back(points, image.pixels.shape))
 
     corners = np.reshape(found["box"], (2, 2)) - 0.5
-    centre, *ends = back(corners.mean(0) + np.vstack([[0, 0], np.diag(np.ptp(corners, axis=0) / 2)]))
+    centre, *ends = back(
+        corners.mean(0) + np.vstack([[0, 0], np.diag(np.ptp(corners, axis=0) / 2)])
+    )
     half = np.hypot(*(ends - centre))
     points = back(np.array([part or [0, 0] for part in found["parts"]]))
     points = points.clip(0, np.subtract(image.original_shape, 1))

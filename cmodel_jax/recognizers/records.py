@@ -36,7 +36,9 @@ def found_object(
         score=float(score),
         box=(corners + 0.5).clip(0, shape).ravel().round(2).tolist(),
         component=component,
-        parts=[p if seen else None for p, seen in zip(points.round(2).tolist(), present, strict=True)],
+        parts=[
+            p if seen else None for p, seen in zip(points.round(2).tolist(), present, strict=True)
+        ],
     )
 
 

@@ -71,7 +71,9 @@ class RegionRecognizer(Recognizer):
     detector: RegionDetector
     model: Constellation  # its types are the detector's
     exhaustive: ExhaustiveRecognizer | None  # the same star without the detector, if it is a star
-    trials: tuple[tuple[tuple[str, ...], float], ...]  # operators, and their loss on held-out images
+    trials: tuple[
+        tuple[tuple[str, ...], float], ...
+    ]  # operators, and their loss on held-out images
 
     batch_size: ClassVar[int] = BATCH
 
@@ -82,7 +84,9 @@ class RegionRecognizer(Recognizer):
     def _look(self, image: WorkingImage, top: int | None) -> tuple[WorkingImage, Scenes]:
         return image, self.detector(image.pixels)
 
-    def _look_in_poses(self, image: WorkingImage, poses: Sequence[Pose], top: int | None) -> list[Any]:
+    def _look_in_poses(
+        self, image: WorkingImage, poses: Sequence[Pose], top: int | None
+    ) -> list[Any]:
         """Regions turn with the image, so they are found once and only described again."""
 
         @functools.cache
@@ -114,7 +118,9 @@ class RegionRecognizer(Recognizer):
             for i, best, positions in zip(active, *located, strict=True):
                 image, corners = images[i], box_around(positions[best >= 0])
                 box, points = (image.to_original(each) for each in (corners, positions[:, :2]))
-                objects[i].append(found_object(image.original_shape, rest[i], box, points, best >= 0))
+                objects[i].append(
+                    found_object(image.original_shape, rest[i], box, points, best >= 0)
+                )
                 every = scenes[i].points[:, :2]
                 scenes[i] = scenes[i].where(((every < corners[0]) | (every > corners[1])).any(1))
             rest[active] = self._scores([scenes[i] for i in active])

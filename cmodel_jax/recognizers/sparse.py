@@ -69,7 +69,7 @@ class SparseRecognizer(Recognizer):
         """Take the best hypothesis at the best scale, remove the points in its box, and repeat."""
         objects: list[list[FoundObject]] = [[] for _ in scenes]
         scenes, log_ratios, active = list(scenes), log_ratios.copy(), list(range(len(scenes)))
-        margin = np.array([[len(template) / 2] for template in self.detector.templates])
+        margin = self.detector.widths[:, None] / 2
 
         def has_more(i: int) -> bool:
             wanted = wants_more(len(objects[i]), float(self._scores(log_ratios[i])), top)
@@ -85,7 +85,9 @@ class SparseRecognizer(Recognizer):
                 corners = image.to_original(corners, extent)
                 points = image.to_original(positions, extent)
                 score = float(self._scores(log_ratios[i]))
-                objects[i].append(found_object(image.original_shape, score, corners, points, best >= 0))
+                objects[i].append(
+                    found_object(image.original_shape, score, corners, points, best >= 0)
+                )
                 every = image.to_original(scenes[i].points, scenes[i].extent[scenes[i].scene_index])
                 scenes[i] = scenes[i].where(((every < corners[0]) | (every > corners[1])).any(1))
             log_ratios[active] = self._log_ratios([scenes[i] for i in active])

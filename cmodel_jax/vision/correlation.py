@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from scipy import ndimage
 
 from cmodel_jax.inference.xla import einsum, stage, wide_jit
+from cmodel_jax.vision.orientation import orientation_field, orientation_filters
 
 # Patches with less contrast than this, in an image that spans [0, 1], correlate weakly.
 CONTRAST_FLOOR = 0.01
@@ -43,31 +44,44 @@ def normalize(patches: Float[np.ndarray, "n h w"]) -> Float[np.ndarray, "n h w"]
 
 
 def correlate(
-    image: np.ndarray, templates: Float[np.ndarray, "V s s"], floor: float = CONTRAST_FLOOR
+    image: np.ndarray,
+    templates: Float[np.ndarray, "V s s"],
+    floor: float = CONTRAST_FLOOR,
+    by_orientation: bool = False,
 ) -> Float[np.ndarray, "H-s+1 W-s+1 V"]:
     """The correlation, in [-1, 1], of each template with the patch at each top-left corner.
 
     `floor` is a standard deviation that is added in quadrature to each patch's own.
+    `by_orientation` compares the dominant local orientations instead of the gray levels.
     """
-    padded, (height, width) = _pad(image, templates.shape[1])
-    return np.asarray(_correlate(padded, normalize(templates), floor))[:height, :width]
+    padded, filters, (height, width) = _prepare(image, templates, by_orientation)
+    return np.asarray(_correlate(padded, filters, floor))[:height, :width]
 
 
 def find_peaks(
-    image: np.ndarray, templates: Float[np.ndarray, "V s s"], count: int, separation: float
+    image: np.ndarray,
+    templates: Float[np.ndarray, "V s s"],
+    count: int,
+    separation: float,
+    by_orientation: bool = False,
 ) -> Peaks:
     """Centres of each template's best positive local maxima, at least `separation` apart."""
-    padded, valid = _pad(image, templates.shape[1])
-    corners, response = _find_peaks(padded, normalize(templates), valid, separation, count=count)
+    padded, filters, valid = _prepare(image, templates, by_orientation)
+    corners, response = _find_peaks(padded, filters, valid, separation, count=count)
     return Peaks(np.asarray(corners) + templates.shape[1] // 2, np.asarray(response))
 
 
-def _pad(image: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The padded image, and the shape of the true part of its maps."""
+def _prepare(
+    image: np.ndarray, templates: np.ndarray, by_orientation: bool
+) -> tuple[np.ndarray, ...]:
+    """The padded image, the filters for it, and the shape of the true part of its maps."""
+    size, (height, width) = templates.shape[1], image.shape
     valid = np.maximum(np.array(image.shape) - size + 1, 0)
-    padded = np.zeros(np.maximum(-(-valid // _BUCKET), 1) * _BUCKET + size - 1, np.float32)
-    padded[: image.shape[0], : image.shape[1]] = image
-    return padded, valid
+    values = orientation_field(image) if by_orientation else image
+    sides = np.maximum(-(-valid // _BUCKET), 1) * _BUCKET + size - 1
+    padded = np.zeros((*sides, *values.shape[2:]), np.float32)
+    padded[:height, :width] = values
+    return padded, (orientation_filters if by_orientation else normalize)(templates), valid
 
 
 def _by_strips(function: Callable[[Array, Array], Array], image: Array, overlap: int) -> Array:
@@ -81,6 +95,11 @@ def _by_strips(function: Callable[[Array, Array], Array], image: Array, overlap:
 
 
 def _correlate_strip(image: Array, templates: Array, floor: float) -> Float[Array, "H W V"]:
+    if image.ndim == 3:  # orientations, which need no normalising
+        axes, filters = ("NHWC", "OHWI", "NHWC"), templates.astype(image.dtype)
+        return jax.lax.conv_general_dilated(
+            image[None], filters, (1, 1), "VALID", dimension_numbers=axes, precision="highest"
+        )[0]
     size = templates.shape[1]
     height, width = (side - size + 1 for side in image.shape)
 
@@ -116,7 +135,8 @@ def _find_peaks(
         return _cell_maxima(_quantize(maps, top, valid))
 
     # A frame of one pixel gives every position its eight neighbours.
-    keys = _by_strips(strip_maxima, jnp.pad(image, 1), templates.shape[1] + 1)
+    framed = jnp.pad(image, [(1, 1), (1, 1), (0, 0)][: image.ndim])
+    keys = _by_strips(strip_maxima, framed, templates.shape[1] + 1)
     cell_row, cell_column = jnp.indices(keys.shape[:2]).reshape(2, -1, 1)
     level, place = jnp.divmod(keys.reshape(-1, len(templates)), _CELL**2)
     row, column = cell_row * _CELL + place // _CELL, cell_column * _CELL + place % _CELL

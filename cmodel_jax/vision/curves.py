@@ -10,7 +10,6 @@ _SIGMA = 1.2
 _RADII = (3, 12)  # in the pixels of one copy: other curves belong to another
 _SECTORS = 8  # of direction, each overlapping half of the next
 _IN_ONE_SECTOR = np.pad(np.ones((1, 3, 3)), ((1, 1), (0, 0), (0, 0)))
-_FAVOUR = 1.0
 
 
 def curves(image: np.ndarray, count: int = 150) -> Regions:
@@ -34,5 +33,5 @@ def curves(image: np.ndarray, count: int = 150) -> Regions:
         radii = np.sqrt(3 * (square - row**2 - column**2).clip(0))  # exact for a straight line
         fits = (radii >= _RADII[0]) & (radii < _RADII[1])
         centres, radii = (np.stack([row, column], 1) + 0.5) * pitch - 0.5, radii * pitch.mean()
-        found.append(Regions(centres[fits], radii[fits], (contrast * radii**_FAVOUR)[fits]))
+        found.append(Regions(centres[fits], radii[fits], (contrast * radii)[fits]))
     return strongest(found, count, image.shape)

@@ -8,7 +8,6 @@ from cmodel_jax.vision.regions import LEAST_RADIUS, Regions, local_maxima, shrun
 
 _RADIUS = 4  # of a region, in the pixels of the copy in which it is a corner
 _LEAST_RESPONSE = 1e-5
-_FAVOUR = 1.0
 
 
 def harris(image: np.ndarray, count: int = 150) -> Regions:
@@ -21,5 +20,5 @@ def harris(image: np.ndarray, count: int = 150) -> Regions:
         at = local_maxima(response, _LEAST_RESPONSE)
         radii = np.full(len(at[0]), _RADIUS * pitch.mean())
         contrast = response[at] ** 0.25
-        found.append(Regions((np.transpose(at) + 0.5) * pitch - 0.5, radii, contrast * radii**_FAVOUR))
+        found.append(Regions((np.transpose(at) + 0.5) * pitch - 0.5, radii, contrast * radii))
     return strongest(found, count, image.shape)

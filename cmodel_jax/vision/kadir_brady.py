@@ -1,19 +1,25 @@
 """Kadir and Brady's detector: discs whose histogram is most disordered at their own scale."""
 
+import functools
+import itertools
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jaxtyping import Float
-from scipy import fft
 
+from cmodel_jax.inference.xla import einsum, stage, wide_jit
+from cmodel_jax.parallel import thread_map
 from cmodel_jax.vision.regions import LEAST_RADIUS, Regions, local_maxima, strongest
 
 BINS = 16
 
 _STEPS = 4  # radii in an octave
 _CELL = 2  # in the first octave, pixels are counted in squares of this side
+_TILE = (40, 64)  # one size is compiled, and it stays in the cache
+_THREADED_CELLS = 25_000
 _LEAST_SALIENCY = 0.05
-_FAVOUR = 1.0
 
 
 class Saliency(NamedTuple):
@@ -35,7 +41,7 @@ def kadir_brady(image: np.ndarray, count: int = 150) -> Regions:
             at = local_maxima(values, _LEAST_SALIENCY)
             sizes = cell * radius * 2 ** (peak[at] / _STEPS)
             centres = np.minimum((np.transpose(at) + 0.5) * cell, image.shape) - 0.5
-            found.append(Regions(centres, sizes, values[at] * sizes**_FAVOUR))
+            found.append(Regions(centres, sizes, values[at] * sizes))
         counts, cell = _pool(counts, 2), 2 * cell
     return strongest(found, count, image.shape)
 
@@ -54,18 +60,21 @@ def saliency(
     `counts` is each cell's histogram. With `smooth`, cells on a disc's rim count in part.
     """
     reach, (height, width) = int(radii.max() + 0.5), counts.shape[1:]
-    distance = np.hypot(*np.ogrid[-reach : reach + 1, -reach : reach + 1])
-    size = [fft.next_fast_len(max(side, reach + 1) + reach, True) for side in (height, width)]
-    spectrum, entropy, change, previous = fft.rfft2(counts, size), [], [], None
-    for radius in radii:
-        disc = (radius + 0.5 - distance).clip(0, 1) if smooth else distance <= radius
-        sums = fft.irfft2(spectrum * fft.rfft2(disc.astype(np.float32), size), size)
-        histogram = np.maximum(sums[:, reach : reach + height, reach : reach + width], 1e-9)
-        histogram /= histogram.sum(0)
-        entropy.append(-np.einsum("bhw,bhw->hw", histogram, np.log2(histogram)))
-        change += [] if previous is None else [abs(histogram - previous).sum(0)]
-        previous = histogram
-    return from_entropy(np.array(entropy), np.array(change), radii)
+    padding = [(reach, reach + -height % _TILE[0]), (reach + 1, reach + -width % _TILE[1])]
+    padded, (down, across) = np.pad(counts, [(0, 0), *padding]), _TILE
+    discs = tuple(map(float, radii)), smooth
+
+    maps = np.empty((2 * len(radii) - 1, height, width), np.float32)
+
+    def fill(corner: tuple[int, int]) -> None:
+        top, left = corner
+        own = padded[:, top : top + down + 2 * reach, left : left + across + 2 * reach + 1]
+        found = np.asarray(_entropy_and_change.on_one_thread(own, *discs))  # type: ignore[attr-defined]
+        maps[:, top : top + down, left : left + across] = found[:, : height - top, : width - left]
+
+    corners = itertools.product(range(0, height, down), range(0, width, across))
+    list((thread_map if height * width > _THREADED_CELLS else map)(fill, corners))
+    return from_entropy(maps[: len(radii)], maps[len(radii) :], radii)
 
 
 def from_entropy(
@@ -77,6 +86,36 @@ def from_entropy(
     span = np.log(radii[2:] / radii[:-2]).astype(np.float32)[:, None, None]
     values = is_peak * entropy[1:-1] * (change[:-1] + change[1:]) / span
     return Saliency(values, (rise - fall) / (2 * np.where(is_peak, rise + fall, np.inf)))
+
+
+@functools.partial(wide_jit, static_argnums=(1, 2))
+def _entropy_and_change(counts: Array, radii: tuple[float, ...], smooth: bool) -> Array:
+    """For one tile. Of running sums along the rows, a disc needs only those at its rim."""
+    sums = einsum("bhw,vw->bhv", counts, np.tri(counts.shape[2], dtype=np.float32))
+    reach = int(max(radii) + 0.5)
+    distance = np.hypot(*np.ogrid[-reach : reach + 1, -reach : reach + 1])
+
+    def disc_totals(radius: float) -> Array:
+        disc = (radius + 0.5 - distance).clip(0, 1) if smooth else 1.0 * (distance <= radius)
+        rim = -np.diff(disc, prepend=0, append=0)
+
+        @stage
+        def totals(sums: Array) -> Array:
+            terms = (
+                float(rim[r, c]) * sums[:, r : r + _TILE[0], c : c + _TILE[1]]
+                for r, c in np.argwhere(rim)
+            )
+            return jnp.maximum(sum(terms), 1e-9)
+
+        return totals(sums)
+
+    totals = list(map(disc_totals, radii))
+    units = [stage(lambda own: 1 / sum(own))(own) for own in totals]
+    entropy = [
+        -sum(own * jnp.log2(own)) * k - jnp.log2(k) for own, k in zip(totals, units, strict=True)
+    ]
+    shares = map(jnp.multiply, totals, units)
+    return jnp.stack(entropy + [sum(abs(a - b)) for a, b in itertools.pairwise(shares)])
 
 
 def _pool(counts: np.ndarray, side: int) -> np.ndarray:

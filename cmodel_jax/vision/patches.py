@@ -11,10 +11,12 @@ from cmodel_jax.vision.pyramid import Pyramid, zoom_step
 from cmodel_jax.vision.regions import LEAST_RADIUS, Regions
 
 SIDE = 6  # of a patch, in cells
-PITCH = 0.8  # of its cells, in radii of its region
+PITCH = 1.15  # of its cells, in radii of its region
 
 _FEATURES = Gradients()
 LEVEL_STEP = zoom_step(_FEATURES)
+_FAINT = 0.01  # of the regions
+_FARTHEST = 3.0  # deviations, of the energy and the error
 _BOX = 1.2  # radii
 _OFFSETS = np.indices((SIDE, SIDE), np.float32).reshape(2, -1) - np.float32((SIDE - 1) / 2)
 
@@ -23,6 +25,12 @@ def box_around(points: Float[np.ndarray, "n D"]) -> Float[np.ndarray, "2 2"]:
     """The corners of the box that holds these regions, given as (row, column, log radius)."""
     margin = _BOX * np.exp(points[:, 2:3])
     return np.array([(points[:, :2] - margin).min(0), (points[:, :2] + margin).max(0)])
+
+
+def energy(patches: Float[np.ndarray, "n P"]) -> Float[np.ndarray, "n"]:
+    """Of the gradients before they were normalised. Each cell's last channel is its contrast."""
+    channels = patches.shape[1] // SIDE**2
+    return (patches[:, channels - 1 :: channels] ** 2).mean(1)
 
 
 class GradientLevels:
@@ -37,7 +45,9 @@ class GradientLevels:
         self._sizes = np.array([level.shape[:2] for level in self.levels], np.int32)
         self._cells = np.concatenate([level.reshape(-1, level.shape[2]) for level in self.levels])
 
-    def patches(self, regions: Regions, angles: np.ndarray | None = None) -> Float[np.ndarray, "n P"]:
+    def patches(
+        self, regions: Regions, angles: np.ndarray | None = None
+    ) -> Float[np.ndarray, "n P"]:
         """Each region's cells, along axes that are turned by its angle. The border is repeated."""
         level = abs(np.log(regions.radii[:, None] / self.radii)).argmin(1)
         size, areas = self._sizes[level].T[..., None], self._sizes.prod(1)
@@ -60,7 +70,9 @@ class GradientLevels:
         cells = self.patches(regions).reshape(-1, SIDE**2, self._cells.shape[1])[..., :DIRECTIONS]
         votes = np.exp(-(_OFFSETS**2).sum(0) / 4) @ cells**2
         best = votes.argmax(1)
-        before, peak, after = (votes[np.arange(len(best)), (best + k) % DIRECTIONS] for k in (-1, 0, 1))
+        before, peak, after = (
+            votes[np.arange(len(best)), (best + k) % DIRECTIONS] for k in (-1, 0, 1)
+        )
         shift = (after - before) / (4 * peak - 2 * (before + after) + 1e-9)
         return -(best + shift) % DIRECTIONS * (2 * np.pi / DIRECTIONS)
 
@@ -78,6 +90,7 @@ class PatchBasis:
     mean: Float[np.ndarray, "P"]
     components: Float[np.ndarray, "P d"]
     with_residuals: bool
+    least_energy: float  # few regions are fainter, so nothing is learned of such patches
     # The descriptors of the background have zero mean and unit covariance.
     centre: Float[np.ndarray, "A"]
     whitening: Float[np.ndarray, "A A"]
@@ -90,8 +103,9 @@ class PatchBasis:
         every = np.concatenate([patches, background])
         mean, size = every.mean(0), count + 2 * with_residuals
         components = np.linalg.eigh((every - mean).T @ (every - mean))[1][:, : -count - 1 : -1]
-        plain = cls(mean, components.copy(), with_residuals, np.zeros(size), np.eye(size))
-        values = plain(background)
+        least = float(np.quantile(energy(every), _FAINT))
+        plain = cls(mean, components.copy(), with_residuals, least, np.zeros(size), np.eye(size))
+        values = plain._project(background)
         centre = values.mean(0)
         cov = (values - centre).T @ (values - centre) / len(values)
         # A triangular factor keeps each value as near to its own meaning as it can be.
@@ -99,11 +113,20 @@ class PatchBasis:
         return replace(plain, centre=centre.astype("f4"), whitening=whitening.astype("f4"))
 
     def __call__(self, patches: Float[np.ndarray, "n P"]) -> Float[np.ndarray, "n A"]:
+        """The components get one length. Faint and bold patches would make the background's
+        density a mixture of narrow and broad ones, and a part could gain by being narrow."""
+        values = (self._project(patches) - np.asarray(self.centre)) @ np.asarray(self.whitening)
+        own = values[:, : self.components.shape[1]]
+        own /= np.sqrt((own**2).mean(1, keepdims=True)) + 1e-6
+        residuals = values[:, own.shape[1] :]
+        residuals.clip(-_FARTHEST, _FARTHEST, out=residuals)
+        return values
+
+    def _project(self, patches: np.ndarray) -> np.ndarray:
         centred = patches - np.asarray(self.mean)
         values = centred @ np.asarray(self.components)
         if self.with_residuals:
-            contrast = patches[:, len(self.mean) // SIDE**2 - 1 :: len(self.mean) // SIDE**2]
             error = np.einsum("np,np->n", centred, centred) - (values**2).sum(1)
-            extras = np.log(np.stack([(contrast**2).mean(1), error.clip(0)], 1) + 1e-3)
+            extras = np.log(np.stack([energy(patches), error.clip(0)], 1) + 1e-3)
             values = np.hstack([values, extras])
-        return (values - np.asarray(self.centre)) @ np.asarray(self.whitening)
+        return values

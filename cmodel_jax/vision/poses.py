@@ -26,11 +26,15 @@ class Pose(NamedTuple):
         if not self.angle:
             return pixels
         turn = Pose(self.angle)
-        origin, below, beside = turn.back(np.array([[0, 0], [1, 0], [0, 1]]) - 0.5, pixels.shape) + 0.5
+        origin, below, beside = (
+            turn.back(np.array([[0, 0], [1, 0], [0, 1]]) - 0.5, pixels.shape) + 0.5
+        )
         matrix = np.stack([beside - origin, below - origin, origin], 1)[::-1].ravel().tolist()
         size, fill = turn.canvas(pixels.shape)[::-1], float(pixels.mean())
         affine, bicubic = Image.Transform.AFFINE, Image.Resampling.BICUBIC
-        return np.asarray(Image.fromarray(pixels).transform(size, affine, matrix, bicubic, fillcolor=fill))
+        return np.asarray(
+            Image.fromarray(pixels).transform(size, affine, matrix, bicubic, fillcolor=fill)
+        )
 
     def forward(self, points: Float[np.ndarray, "n 2"], shape: Any) -> Float[np.ndarray, "n 2"]:
         """From an image of this shape to its copy."""

@@ -59,4 +59,6 @@ class RegionDetector:
             extent, origin = [*extent, 2 * np.pi], [*origin, 0]
         descriptors = self.basis(seen.levels.patches(seen.regions, angles))
         points = np.stack(columns, 1)
-        return Scenes.from_points([points], [seen.types], extent, origin=origin, attributes=[descriptors])
+        return Scenes.from_points(
+            [points], [seen.types], extent, origin=origin, attributes=[descriptors]
+        )

@@ -21,7 +21,9 @@ _SHORTLIST = 12  # candidates for each region that is wanted
 class Regions(NamedTuple):
     points: Float[np.ndarray, "n 2"]  # (row, column)
     radii: Float[np.ndarray, "n"]
-    strength: Float[np.ndarray, "n"]  # comparable across scales
+    strength: Float[
+        np.ndarray, "n"
+    ]  # the operator's response times the radius: large ones are rare
 
 
 def strongest(found: Sequence[Regions], count: int, shape: tuple[int, ...]) -> Regions:
@@ -48,7 +50,7 @@ def local_maxima(values: Float[np.ndarray, "H W"], least: float) -> tuple[np.nda
 def shrunk_copies(
     image: np.ndarray, first: float, steps: int, least_side: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Copies shrunk by `first` and then in `steps` an octave, each with its pixels' size by axis."""
+    """Copies shrunk by `first` and then in `steps` an octave, with their pixels' size by axis."""
     octaves = math.log2(min(image.shape) / first / least_side)
     for level in range(math.floor(octaves * steps) + 1):
         copy = rescale(np.asarray(image, np.float32), 2 ** (-level / steps) / first)

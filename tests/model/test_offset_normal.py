@@ -14,7 +14,9 @@ MEAN = np.array([[0, 0], [2, 0.5], [0.5, 2], [-1, 1.5]])
 
 def shape(parts, spread=0.2, **options):
     root = np.random.default_rng(0).normal(0, spread, (2 * parts, 2 * parts))
-    return cm.OffsetNormalShape(MEAN[:parts], root @ root.T / 4 + spread**2 * np.eye(2 * parts), **options)
+    return cm.OffsetNormalShape(
+        MEAN[:parts], root @ root.T / 4 + spread**2 * np.eye(2 * parts), **options
+    )
 
 
 def test_the_shape_density_integrates_to_one():
@@ -37,12 +39,14 @@ def test_pose_and_the_order_of_parts_do_not_matter():
     own, present = shape(4), np.array([True, False, True, True])
     x = MEAN + np.random.default_rng(1).normal(0, 0.2, MEAN.shape)
     turned = 1.3 * x @ [[np.cos(2), np.sin(2)], [-np.sin(2), np.cos(2)]] + 7
-    expected = own.log_density(x, present)
+    expected = float(own.log_density(x, present))
     assert own.log_density(turned, present) + 4 * np.log(1.3) == pytest.approx(expected, abs=1e-3)
     rows = np.arange(8).reshape(4, 2)[::-1].ravel()
     backwards = cm.OffsetNormalShape(MEAN[::-1], np.asarray(own.cov)[np.ix_(rows, rows)])
     assert backwards.log_density(x[::-1], present[::-1]) == pytest.approx(expected, abs=1e-3)
-    filled = own.expected_positions(np.where(present[:, None], 2 * MEAN[:, ::-1] * [1, -1], 9), present)
+    filled = own.expected_positions(
+        np.where(present[:, None], 2 * MEAN[:, ::-1] * [1, -1], 9), present
+    )
     np.testing.assert_allclose(filled[1], [1, -4], atol=1e-4)
 
 
@@ -50,7 +54,7 @@ def test_mean_ratio_is_one_on_clutter():
     """Part 0's points are kept to the middle quarter, so that no edge takes mass."""
     presence, clutter = cm.IndependentPresence([1, 0.6, 0.6]), cm.PoissonClutter([8.0] * 3)
     model = cm.Constellation([0, 1, 2], shape(3, sizes=(0.7, 1.2)), presence, clutter)
-    scenes, _ = model.sample(jax.random.key(0), 4000, (20, 20), with_object=False)
+    scenes, _ = model.sample(jax.random.key(0), 8000, (20, 20), with_object=False)
     inner = (abs(scenes.points - 10) < 5).all(1)
     ratios = 4 * np.exp(np.asarray(model.log_ratio(scenes.where(inner | (scenes.types > 0)))))
     error = ratios.std() / np.sqrt(len(ratios))
@@ -67,3 +71,10 @@ def test_fit_recovers_the_shape_from_its_own_samples(tmp_path):
     np.testing.assert_allclose(cm.bookstein(fitted.shape.mean), cm.bookstein(MEAN[:3]), atol=0.08)
     fitted.save(tmp_path / "shape.npz")
     np.testing.assert_array_equal(cm.load(tmp_path / "shape.npz").shape.root, fitted.shape.root)
+
+
+def test_the_shape_ratio_has_mean_one_on_scattered_points():
+    x = np.random.default_rng(0).normal(size=(100_000, 4, 2))
+    assert np.exp(jax.vmap(shape(4, spread=0.5).log_shape_ratio)(x)).mean() == pytest.approx(
+        1, abs=0.04
+    )

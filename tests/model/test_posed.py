@@ -37,7 +37,9 @@ def test_the_density_is_a_gaussian_in_the_landmarks_frame_times_the_jacobian():
     where = 3 * np.exp(1j * turn) * (seen[:, 0] + 1j * seen[:, 1])
     others = np.c_[where.real, where.imag, seen[:, 2:] + [0, 2 * np.pi]]
     x = np.vstack([np.zeros(4), others]) + np.array([5, 7, np.log(3), turn])
-    expected = multivariate_normal.logpdf(seen - MEAN[1:], np.zeros(4), VARIANCE).sum() - 4 * np.log(3)
+    expected = multivariate_normal.logpdf(
+        seen - MEAN[1:], np.zeros(4), VARIANCE
+    ).sum() - 4 * np.log(3)
     assert shape.log_density(x, np.ones(3, bool)) == pytest.approx(expected, abs=1e-4)
 
 
@@ -63,7 +65,9 @@ def test_mean_ratio_is_one_on_clutter(dims):
     model = posed(dims, types=(0, 1, 2), presence=(1, 0.5, 0.5), clutter=30.0)
     model = replace(model, clutter=cm.ScaleFreeClutter([30.0] * 3, span=2))
     extent, origin = np.array([16, 16, 2, 2 * np.pi])[:dims], np.array([0, 0, -1.0, 0])[:dims]
-    scenes, _ = model.sample(jax.random.key(0), 3000 * (dims - 2), extent, with_object=False, origin=origin)
+    scenes, _ = model.sample(
+        jax.random.key(0), 3000 * (dims - 2), extent, with_object=False, origin=origin
+    )
     inner = (abs(scenes.points[:, :3] - [8, 8, -0.1]) < [4, 4, 0.3]).all(1)
     ratios = np.exp(model.log_ratio(scenes.where(inner | (scenes.types > 0)), "exact"))
     ratios = np.asarray(ratios) / (0.25 * 0.3)
@@ -100,7 +104,7 @@ def test_turning_and_enlarging_a_scene_changes_nothing_but_the_positions():
         where = 2.5 * np.exp(2j) * (x[..., 0] + 1j * x[..., 1])
         return np.stack([where.real, where.imag, x[..., 2] + np.log(2.5), x[..., 3] + 2], -1)
 
-    origin, extent = scenes.origin + [0, 0, np.log(2.5), 0], scenes.extent * [2.5, 2.5, 1, 1]
+    origin, extent = np.add(scenes.origin, [0, 0, np.log(2.5), 0]), scenes.extent * [2.5, 2.5, 1, 1]
     moved = replace(scenes, points=move(scenes.points), origin=origin, extent=extent)
     before, after = (model.infer(each, "exact") for each in (scenes, moved))
     np.testing.assert_allclose(after.log_ratio, before.log_ratio, atol=2e-3)
@@ -129,4 +133,6 @@ def test_em_recovers_a_posed_shape_and_the_file_keeps_it(tmp_path):
     np.testing.assert_allclose(mean - mean[0], MEAN[:, :3], atol=0.15)
     result.model.save(tmp_path / "posed.npz")
     again = cm.load(tmp_path / "posed.npz")
-    np.testing.assert_array_equal(*(m.log_ratio(scenes[:5], "exact") for m in (again, result.model)))
+    np.testing.assert_array_equal(
+        *(m.log_ratio(scenes[:5], "exact") for m in (again, result.model))
+    )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
-from cmodel_jax.methods.calibration import hold_out, log_odds_line
+from cmodel_jax.methods.calibration import hold_out, line_after_joining
 from cmodel_jax.methods.dense.clutter import measure
 from cmodel_jax.methods.dense.growth import portrait
 from cmodel_jax.methods.dense.priors import PartPriors
@@ -124,17 +124,16 @@ def learn(
     # The held-out images of the object are scored before the last round learns from them too.
     positive, before = log_ratios(unseen), log_ratios(unseen_negatives)
     refine(seen if unseen is seen else seen + unseen, falling / 2, 1)
-    negative = log_ratios(unseen_negatives)
-    drift = max((negative - before).mean(), 0)  # what raised the clutter raised the object too
-    slope, intercept = log_odds_line(positive + drift, negative)
-    intercept = min(intercept, -slope * log_ratios([blank])[0] - 1)  # a blank must not pass
+    slope, intercept = line_after_joining(
+        positive, before, log_ratios(unseen_negatives), log_ratios([blank])[0]
+    )
 
     size = window_size(refiner.views, extractor)
     return DenseRecognizer(
         method="dense",
         max_side=max_side,
         slope=slope,
-        intercept=float(intercept),
+        intercept=intercept,
         history=np.array(refiner.history, np.float32),
         features=extractor,
         views=refiner.views,

@@ -1,10 +1,12 @@
 """From images to the scenes that a model of regions is trained and validated on."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
+from threadpoolctl import threadpool_limits
 
 from cmodel_jax.methods.calibration import hold_out
 from cmodel_jax.model.component import require
@@ -17,9 +19,10 @@ from cmodel_jax.vision.region_detector import RegionDetector, Sighting
 
 FEWEST_IMAGES = 5
 
-_SCENES, _MOST_COPIES = 500, 12  # a small set is filled up with altered copies of its images
+_SIGHTINGS, _MOST_COPIES = 500, 12  # a small set is filled up with altered copies of its images
+_CHECKED_IMAGES = 60
 _BASIS_IMAGES = 30
-_ZOOMS, _STRETCH = (0.65, 1.25), 0.08
+_ZOOMS, _STRETCH, _TILT = (0.65, 1.25), 0.08, 0.15
 
 
 class Side(NamedTuple):
@@ -38,13 +41,17 @@ class Examples(NamedTuple):
     positive: Side
     negative: Side
 
+    def of_types(self, types: Sequence[int]) -> "Examples":
+        """With the points of these types only, which are renumbered in the order given."""
+        detector = replace(self.detector, kinds=tuple(self.detector.kinds[t] for t in types))
+        return Examples(detector, self.positive.of_types(types), self.negative.of_types(types))
+
 
 def gather(
     images: Sequence[Source],
     background: Sequence[Source],
     kinds: tuple[str, ...],
     rng: np.random.Generator,
-    *,
     regions: int,
     dimensions: int,
     with_residuals: bool,
@@ -66,30 +73,41 @@ def gather(
 
         chosen = rng.permutation(len(gray))[:_BASIS_IMAGES].tolist()
         found = np.concatenate(map_with_bar("Patches", patches, chosen))
-        require(len(found) >= len(chosen), f"the {name} have too few regions: they are blank or tiny")
+        require(
+            len(found) >= len(chosen), f"the {name} have too few regions: they are blank or tiny"
+        )
         return found
 
     patches = map(some_patches, both, ("images of the object", "background images"))
     basis = PatchBasis.fit(*patches, dimensions, with_residuals)  # type: ignore[call-arg,arg-type]
     detector = RegionDetector(kinds, regions, oriented, basis)
-    return Examples(detector, _side(both[0], detector, False, rng), _side(both[1], detector, True, rng))
+    return Examples(
+        detector, _side(both[0], detector, False, rng), _side(both[1], detector, True, rng)
+    )
 
 
 def _side(
     gray: list[np.ndarray], detector: RegionDetector, may_mirror: bool, rng: np.random.Generator
 ) -> Side:
+    """Each image is seen upright and tilted. If they are few, so are stretched copies."""
     held = hold_out(duplicate_groups([Image.fromarray(image) for image in gray]), rng)
-    count = max(len(gray), min(_SCENES, _MOST_COPIES * len(gray)))
+    count = max(len(gray), min(_SIGHTINGS, _MOST_COPIES * len(gray)))
     source, copy = np.arange(count) % len(gray), np.arange(count) // len(gray)
     zooms = np.exp(rng.uniform(*np.log(_ZOOMS), (count, 1)) + rng.normal(0, _STRETCH, (count, 2)))
+    tilts = rng.normal(0, _TILT, count)
 
-    def scene(i: int) -> Scenes:
+    def scenes(i: int) -> Scenes:
         image = gray[source[i]]
         if copy[i]:
             height, width = np.maximum(np.rint(zooms[i] * image.shape), 1).astype(int)
-            image = np.asarray(Image.fromarray(image).resize((width, height), Image.Resampling.BICUBIC))
-        return detector(image[:, ::-1] if may_mirror and copy[i] % 2 else image)
+            image = np.asarray(
+                Image.fromarray(image).resize((width, height), Image.Resampling.BICUBIC)
+            )
+        seen = detector.sight(image[:, ::-1] if may_mirror and copy[i] % 2 else image)
+        return Scenes.concatenate([detector.describe(seen, turn) for turn in (0, tilts[i])])
 
-    scenes = Scenes.concatenate(map_with_bar("Regions", scene, range(count)))
-    checked = held if held.any() else ~held
-    return Side(scenes[~held[source]], scenes[checked[source]], [gray[i] for i in np.flatnonzero(checked)])
+    with threadpool_limits(1):  # the images keep the cores busy
+        every = Scenes.concatenate(map_with_bar("Regions", scenes, range(count)))
+    checked, source = held if held.any() else ~held, source.repeat(2)
+    some = np.flatnonzero(checked)[:_CHECKED_IMAGES]
+    return Side(every[~held[source]], every[checked[source]], [gray[i] for i in some])

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from cmodel_jax.inference.frames import Frame
 from cmodel_jax.inference.potentials import LOG_PADDING
@@ -16,12 +16,15 @@ from cmodel_jax.scenes import Scenes, ranks
 SCENES = 96  # of each side, which is all that starts look at
 
 _LOOKS, _LEAVES = 256, 256  # tried for each type
+_SMALL = 0.5  # the share of points that are too small to be landmarks
 _ROUNDS = 5
 _SHARE = 0.6  # of the scenes, in which a landmark is taken to be found
 _TEMPER = 0.5  # ratios of appearance overstate the evidence
 _SHRINK = 6.0  # points' worth
 _LEAST_VARIANCE = np.array([0.04, 0.04, 0.02, 0.05], np.float32)
-_OVERLAP = 0.25
+_OVERLAP = 0.15  # the share of a leaf's points that may be taken already
+_TAKEN = -20.0  # the log weight of such a point
+_BETWEEN_FITS = 4  # leaves of one type
 
 
 class Table(NamedTuple):
@@ -48,7 +51,14 @@ class Leaves(NamedTuple):
     mean: Float[np.ndarray, "M D"]
     variance: Float[np.ndarray, "M D"]
     gains: Float[np.ndarray, "I M"]  # the log of each one's factor of R
-    overlap: Float[np.ndarray, "M M"]  # the share of its points that a row has with a column
+    point: Int[np.ndarray, "I M"]  # the likeliest for each
+    share: Float[np.ndarray, "I M"]  # and its probability
+
+
+class Leaf(NamedTuple):
+    look: Float[np.ndarray, "A"]
+    mean: Float[np.ndarray, "D"]
+    variance: Float[np.ndarray, "D"]
 
 
 class Anchors(NamedTuple):
@@ -62,8 +72,13 @@ def landmarks(
     table: Table, is_object: np.ndarray, count: int, rng: np.random.Generator
 ) -> list[tuple[np.ndarray, Anchors]]:
     """The `count` looks that best tell the sides apart, and fire on different points."""
+    sizes = np.asarray(table.x[..., 2])
+    is_large = sizes >= np.quantile(sizes[np.asarray(table.log_rarity) > LOG_PADDING / 2], _SMALL)
+    table = table._replace(log_rarity=np.where(is_large, table.log_rarity, LOG_PADDING))
     scene, point = _some_points(np.asarray(table.log_rarity), is_object, _LOOKS, rng)
-    looks, scores, where = jax.device_get(_settle(table, is_object, np.asarray(table.z)[scene, point]))
+    looks, scores, where = jax.device_get(
+        _settle(table, is_object, np.asarray(table.z)[scene, point])
+    )
     x = np.take_along_axis(np.asarray(table.x), where[..., None], 1)
     merit, found = separation(scores, is_object), []
     for _ in range(count):
@@ -81,22 +96,40 @@ def separation(scores: Float[np.ndarray, "I ..."], is_object: np.ndarray) -> np.
     return (one.mean(0) - other.mean(0)) / np.sqrt((one.var(0) + other.var(0)) / 2 + 1e-6)
 
 
-def leaves(table: Table, anchors: Anchors, rng: np.random.Generator) -> Leaves:
-    scene, point = _some_points(np.asarray(table.log_rarity), anchors.weight > 0, _LEAVES, rng)
-    return Leaves(*jax.device_get(_fit_leaves(table, anchors, scene, point)))
+def grow(
+    tables: list[Table],
+    types: list[int],
+    anchors: Anchors,
+    is_object: np.ndarray,
+    rng: np.random.Generator,
+) -> tuple[list[Leaf], float]:
+    """A leaf of each of `types` in turn, and the `separation` that they reach together.
 
-
-def choose(options: list[Leaves], types: list[int], is_object: np.ndarray) -> list[int]:
-    """A leaf of each of `types` in turn: that which gains most where the others gain least."""
-    total, used = np.zeros(len(is_object)), [np.zeros(_LEAVES) for _ in options]
+    Each is the one that raises that most, with points that no earlier leaf has taken.
+    """
+    total, scenes = np.zeros(len(is_object)), np.arange(len(is_object))
+    free = [np.ones(table.log_rarity.shape, np.float32) for table in tables]
+    options: dict[int, Leaves] = {}
     chosen = []
-    for t in types:
-        gains = options[t].gains
-        merit = separation(total[:, None] + gains, is_object)
-        chosen.append(best := int((merit - 10 * (used[t] - _OVERLAP).clip(0)).argmax()))
-        total += gains[:, best]
-        used[t] = np.maximum(used[t], options[t].overlap[:, best])
-    return chosen
+    for i, t in enumerate(types):
+        if types[:i].count(t) % _BETWEEN_FITS == 0:
+            log_rarity = np.asarray(tables[t].log_rarity)
+            starts = _some_points(
+                np.where(free[t] > 0.5, log_rarity, LOG_PADDING), anchors.weight > 0, _LEAVES, rng
+            )
+            left = tables[t]._replace(log_rarity=log_rarity + _TAKEN * (1 - free[t]))
+            options[t] = Leaves(*jax.device_get(_fit_leaves(left, anchors, *starts)))
+        own = options[t]
+        taken = anchors.weight @ (own.share * (1 - free[t][scenes[:, None], own.point]))
+        overlap = taken / (anchors.weight @ own.share + 1e-6)
+        merit = separation(total[:, None] + own.gains, is_object) - 10 * (overlap - _OVERLAP).clip(
+            0
+        )
+        best = merit.argmax()
+        chosen.append(Leaf(own.look[best], own.mean[best], own.variance[best]))
+        total += own.gains[:, best]
+        free[t][scenes, own.point[:, best]] *= 1 - own.share[:, best]
+    return chosen, float(separation(total, is_object))
 
 
 def _some_points(
@@ -110,11 +143,10 @@ def _some_points(
 def _settle(table: Table, is_object: Array, looks: Array) -> tuple[Array, Array, Array]:
     """Move each look to the mean of its best matches. Gives each scene's match too."""
     real = table.log_rarity > LOG_PADDING / 2
-    length = jnp.linalg.norm(table.z, axis=2, keepdims=True) + 1e-6
 
     def match(looks: Array) -> tuple[Array, Array]:
         units = looks / (jnp.linalg.norm(looks, axis=1, keepdims=True) + 1e-6)
-        scores = einsum("ina,ma->inm", table.z / jnp.sqrt(length) * real[..., None], units)
+        scores = einsum("ina,ma->inm", table.z * real[..., None], units)
         return scores.max(1), scores.argmax(1)
 
     def move(_: int, looks: Array) -> Array:
@@ -142,7 +174,9 @@ def _fit_leaves(table: Table, anchors: Anchors, scene: Array, point: Array) -> t
         look, mean, variance = leaf
         constant = (mean**2 / variance + jnp.log(2 * np.pi * variance)).sum(1)
         constant += _TEMPER * (look**2).sum(1)
-        slopes = jnp.hstack([_TEMPER * look, mean / variance, -0.5 / variance, -constant[:, None] / 2])
+        slopes = jnp.hstack(
+            [_TEMPER * look, mean / variance, -0.5 / variance, -constant[:, None] / 2]
+        )
         return jnp.exp(jnp.minimum(einsum("ink,mk->inm", values, slopes) + offset[..., None], 60))
 
     def shares(leaf: tuple) -> Array:
@@ -150,7 +184,9 @@ def _fit_leaves(table: Table, anchors: Anchors, scene: Array, point: Array) -> t
         return own * (anchors.weight[:SCENES, None] / (1 + own.sum(1)))[:, None]
 
     def step(_: int, leaf: tuple) -> tuple:
-        z, first, second, count = jnp.split(einsum("inm,ink->mk", shares(leaf), values[:SCENES]), cuts, 1)
+        z, first, second, count = jnp.split(
+            einsum("inm,ink->mk", shares(leaf), values[:SCENES]), cuts, 1
+        )
         mean = (first + 1e-3 * leaf[1]) / (count + 1e-3)
         scatter = jnp.maximum(second - count * mean**2, 0)
         return z / (count + _SHRINK), mean, least + (scatter + 2 * leaf[2]) / (count + 2)
@@ -159,7 +195,5 @@ def _fit_leaves(table: Table, anchors: Anchors, scene: Array, point: Array) -> t
     reach = 0.5 * jnp.exp(mean[:, 2:3]) + 0.15 * jnp.linalg.norm(mean[:, :2], axis=1, keepdims=True)
     variance = (2 * least + 0 * mean).at[:, :2].set(reach**2)
     leaf = lax.fori_loop(0, _ROUNDS, step, (table.z[scene, point] / 2, mean, variance))
-    taken = shares(leaf).reshape(-1, len(mean))
-    common = einsum("nm,nk->mk", taken, taken)
-    gains = jnp.log((1 + ratios(values, offset, leaf).sum(1)) / 2)
-    return *leaf, gains, (common + 1e-9) / (jnp.diag(common)[:, None] + 1e-9)
+    own = ratios(values, offset, leaf)
+    return *leaf, jnp.log((1 + own.sum(1)) / 2), own.argmax(1), own.max(1) / (1 + own.sum(1))

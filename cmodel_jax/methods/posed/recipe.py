@@ -1,0 +1,95 @@
+"""The steps that both methods take, from a first model to a recognizer."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from cmodel_jax.learning.weak_priors import WEAK_PRIORS
+from cmodel_jax.methods.calibration import line_after_joining, log_odds_line
+from cmodel_jax.methods.posed.examples import Examples
+from cmodel_jax.methods.posed.refinement import refine
+from cmodel_jax.methods.posed.training import expectation_maximisation
+from cmodel_jax.model.component import require
+from cmodel_jax.recognizers.exhaustive import ExhaustiveRecognizer
+from cmodel_jax.recognizers.regions import RegionRecognizer, Summed
+from cmodel_jax.scenes import Scenes
+
+if TYPE_CHECKING:
+    from cmodel_jax.bayes.priors import Priors
+
+_ITERATIONS = 6
+
+
+class Trained(NamedTuple):
+    summed: Summed
+    examples: Examples
+    history: Float[np.ndarray, "iterations"]  # of EM
+    loss: float  # the cross-entropy of its calibrated odds, on the held-out scenes
+
+
+class Recipe(NamedTuple):
+    method: str
+    steps: int  # of refinement
+    priors: "Priors | None"
+    rng: np.random.Generator
+
+    def check(self, parts: int, most: int, components: int) -> None:
+        name = f"the method {self.method}"
+        require(2 <= parts <= most, f"{name} takes 2 to {most} parts, not {parts}")
+        require(components == 1, f"{name} has no mixtures: components must be 1")
+        require(self.steps >= 0, "steps must not be negative")
+        if self.priors:
+            require(
+                [*self.priors.named] == [*self.priors.for_any_size().named] == ["presence"],
+                f"{name} takes only one prior for all parts on presence: for others, pass its model"
+                " to cm.fit as init",
+            )
+
+    def train(self, start: Summed, examples: Examples) -> Trained:
+        scenes = examples.positive.train
+        priors = self.priors.for_em(start.model, scenes) if self.priors else WEAK_PRIORS
+        summed, history = expectation_maximisation(start, scenes, _ITERATIONS, priors)
+        summed = self._refined(summed, scenes, examples, self.steps)
+        positive, negative = (summed.log_ratio(side.held) for side in examples[1:])
+        slope, intercept = log_odds_line(positive, negative)
+        missed = np.logaddexp(0, -slope * positive - intercept).mean()
+        alarms = np.logaddexp(0, slope * negative + intercept).mean()
+        return Trained(summed, examples, history, float(missed + alarms) / 2)
+
+    def finish(self, trained: Trained, max_side: int, trials: tuple = ()) -> RegionRecognizer:
+        """The held-out images of the object are scored, and then the last steps learn them too."""
+        before, examples, history, _ = trained
+        detector, positive, negative = examples
+        every = Scenes.concatenate([positive.train, positive.held])
+        after = self._refined(before, every, examples, self.steps // 2)
+        common: dict[str, Any] = {
+            "method": self.method,
+            "max_side": max_side,
+            "history": history,
+            "model": jax.device_put(after.model),
+        }
+        unseen = float(after.model.presence.log_terms(0)[0][:, 0].sum())
+
+        def line(*log_ratios: np.ndarray) -> dict[str, float]:
+            slope, intercept = line_after_joining(*log_ratios, blank=unseen)
+            return {"slope": slope, "intercept": intercept}
+
+        exhaustive = None
+        if after.is_star and not detector.oriented:
+            last = ExhaustiveRecognizer(**common, slope=1, intercept=0, basis=detector.basis)
+            first = replace(last, model=before.model)
+            scored = (first, positive), (first, negative), (last, negative)
+            exhaustive = replace(last, **line(*(r.score(side.held_images) for r, side in scored)))
+        summed = (before, positive), (before, negative), (after, negative)
+        own = line(*(s.log_ratio(side.held) for s, side in summed))
+        return RegionRecognizer(
+            **common, **own, detector=detector, exhaustive=exhaustive, trials=trials
+        )
+
+    def _refined(self, summed: Summed, positive: Scenes, examples: Examples, steps: int) -> Summed:
+        if not steps:
+            return summed
+        return refine(summed, positive, examples.negative.train, steps, self.rng)
