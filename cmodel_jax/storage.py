@@ -136,8 +136,9 @@ def _build(description: Any, arrays: dict[str, np.ndarray], own: dict[str, Any])
         object.__setattr__(
             built, field.name, _build(description["fields"][field.name], arrays, own)
         )
-    if check := getattr(kind, "__check_init__", None):
-        check(built)
+    for base in kind.__mro__:
+        if check := vars(base).get("__check_init__"):
+            check(built)
     return built
 
 

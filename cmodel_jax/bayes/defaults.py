@@ -15,21 +15,27 @@ from cmodel_jax.model.data import Scale
 from cmodel_jax.model.presence import JointPresence
 from cmodel_jax.scenes import Scenes
 
+_POSED_SPREAD = 3.0  # in units of a landmark's scale
 
-def default_covariance(scenes: Scenes) -> RoundCovariance:
-    return RoundCovariance(jnp.asarray((spread(scenes) / 4) ** 2))
+
+def default_covariance(scenes: Scenes, model: Constellation | None = None) -> RoundCovariance:
+    return RoundCovariance(jnp.asarray((_spread(scenes, model) / 4) ** 2))
+
+
+def _spread(scenes: Scenes, model: Constellation | None) -> float:
+    return _POSED_SPREAD if model and model.is_posed else spread(scenes)
 
 
 def default_priors(model: Constellation, scenes: Scenes) -> dict[str, Any]:
     """For every parameter, and for the two factors of a standard shape's covariance."""
-    values, width, scale = parameters_of(model), spread(scenes), Scale.of(scenes)
+    values, width, scale = parameters_of(model), _spread(scenes, model), Scale.of(scenes)
     centre = np.zeros(())
     if model.shape.invariance == "none" and len(scenes.points):
         centre = scenes.points.mean(0) - (model.shape.origin or 0)
         width = 2 * max(width, scenes.points.std(0).max())
     standard = {
         "mean": lambda: dist.Normal(jnp.asarray(centre), width),
-        "cov": lambda: default_covariance(scenes),
+        "cov": lambda: default_covariance(scenes, model),
         "presence": lambda: (
             dist.Dirichlet(jnp.full(model.presence.table.size, 0.5))
             if isinstance(model.presence, JointPresence)
@@ -45,7 +51,7 @@ def default_priors(model: Constellation, scenes: Scenes) -> dict[str, Any]:
         for name, place in places(model).items()
     }
     if has_standard_shape(model):
-        priors["std"] = dist.LogNormal(np.log(spread(scenes) / 10), 2.0)
+        priors["std"] = dist.LogNormal(np.log(_spread(scenes, model) / 10), 2.0)
         if len(values["cov"]) > 1:
             priors["correlation"] = dist.LKJCholesky(len(values["cov"]))
     return priors

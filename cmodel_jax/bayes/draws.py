@@ -15,7 +15,6 @@ from cmodel_jax.bayes.labels import exchangeable, relabel
 from cmodel_jax.bayes.named import with_parameters
 from cmodel_jax.bayes.target import Target, parameters_at
 from cmodel_jax.inference.exact import Exact
-from cmodel_jax.inference.pruned import Search
 from cmodel_jax.inference.xla import wide_jit
 from cmodel_jax.model.choice import Method
 from cmodel_jax.model.component import require
@@ -132,8 +131,7 @@ def draws_at(
     samples = relabel(samples, start, exchangeable(start, sites))
     posterior = PosteriorDraws(start, tuple(samples), tuple(samples.values()), diverging)
     if not isinstance(target.method, Exact):  # it was chosen for the mode alone
-        method: Method = target.method if isinstance(target.method, Search) else "star"
-        frozen = replace(start.plan(replace(scenes, mesh=None), method), method=target.method)
+        frozen = start.plan(replace(scenes, mesh=None), target.method)
         posterior.log_prob(frozen, draws=_CHECKED_DRAWS)
     return posterior
 

@@ -32,7 +32,7 @@ def relabel(
     """
     own = jax.device_get(parameters_of(model))
     draws = {name: np.array(samples[name]) for name in own if name in samples}
-    if not is_built_in(model.shape):
+    if not (is_built_in(model.shape) or model.is_posed):
         return draws
     if "mean" in draws:
         mean = draws["mean"]

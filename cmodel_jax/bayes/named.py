@@ -23,8 +23,8 @@ ATTRIBUTES = ("part_mean", "part_std", "clutter_mean", "clutter_std")
 
 _DERIVED = ["shape", "std", "correlation", "offsets", "offset_cov"]  # of a standard shape
 _NAMES: dict[type, dict[str, str | None]] = {
-    GaussianShape: {"mean": "mean", "cov": "cov"},
-    StarShape: {"mean": "mean", "variance": "cov"},
+    GaussianShape: {"mean": "mean", "cov": "cov", "nominal": None},
+    StarShape: {"mean": "mean", "variance": "cov", "nominal": None},
     IndependentPresence: {"probs": "presence"},
     JointPresence: {"table": "presence"},
     PoissonClutter: {"counts": "clutter", "log_area": None},

@@ -17,6 +17,7 @@ from cmodel_jax.model.clutter import Clutter, PoissonClutter
 from cmodel_jax.model.component import as_floats
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.presence import IndependentPresence
+from cmodel_jax.model.shape import Shape
 
 
 def generate(
@@ -39,11 +40,14 @@ def steps(model: Constellation, extent: Any, capacity: int, origin: Any, with_ob
         present = jnp.asarray(presence_patterns(len(part_types)))[pattern]
     present &= jnp.asarray(with_object, bool)
     shape = _Step(model.shape.sample, lambda x: model.shape.log_density(x, jnp.asarray(everyone)))
-    x = _site("positions", shape)
-    if model.shape.invariance == "translation":
+    if type(model.shape).place is not Shape.place:  # it has a size or an angle too
+        at = origin + _site("place", dist.Uniform(0, extent).to_event())
+        x = _site("positions", _Step(lambda key: model.shape.place(key, present, at))) - origin
+    elif model.shape.invariance == "translation":
+        x = _site("positions", shape)
         x += _site("place", dist.Uniform(0, extent).to_event()) - x.mean(0)
     else:
-        x += as_floats(np.asarray(model.shape.origin or 0.0)) - origin
+        x = _site("positions", shape) + as_floats(np.asarray(model.shape.origin or 0.0)) - origin
 
     # The clutter: how many points of each type, and where.
     counts = _site("clutter_counts", _counts(model.clutter, jnp.log(extent).sum(keepdims=True)))

@@ -111,7 +111,7 @@ def prepare(
     if not priors.named.keys() & {"shape", "cov", "std", "correlation"} and (
         init is None or has_standard_shape(init)
     ):  # on a few scenes, EM's own default would collapse
-        for_em = priors.replace(cov=default_covariance(scenes))
+        for_em = priors.replace(cov=default_covariance(scenes, init))
     start = on_device(fit(scenes, part_types, key=key, priors=for_em, **options).model)
 
     scenes = replace(scenes, mesh=None)

@@ -32,8 +32,8 @@ def priors_from_models(models: Sequence[Any], area: float | None = None) -> Prio
     models = [getattr(model, "model", model) for model in models]
     require(len(models) > 1, "a prior needs the models of at least two classes")
     require(
-        all(is_built_in(c) for model in models for c in model.components),
-        "a prior cannot be fitted to components of your own",
+        all(hasattr(m, "components") and all(map(is_built_in, m.components)) for m in models),
+        "a prior is fitted to Weber's kind of model, not to other kinds or components of your own",
     )
     kinds = {(m.shape.invariance, m.shape.mean.shape[1], m.attributes is None) for m in models}
     require(len(kinds) == 1, "the models differ in invariance, dimensions or attributes")

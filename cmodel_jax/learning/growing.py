@@ -35,6 +35,7 @@ def grow(model: Constellation, scenes: Scenes, part_type: int | str, **options: 
         and isinstance(model.attributes, GaussianAttributes | None),
         "grow cannot add a part to a shape, presence or attributes of your own",
     )
+    require(not model.is_posed, "grow cannot add a part to a posed shape")
     ((new,), _) = number_parts([part_type], model.type_names)
     require(model.type_names or not isinstance(part_type, str), "the model's types are numbered")
     require(new < model.clutter.n_types, f"the model has no clutter of type {new}")

@@ -78,7 +78,7 @@ class Runner:
         """For models like this one, and about `reuse` steps in all."""
         if isinstance(scenes, Scenes) and scenes.mesh is None:
             counts = part_counts(model, scenes)
-            is_small = exact_work(counts).sum() < _LOOP_WORK
+            is_small = exact_work(model, scenes).sum() < _LOOP_WORK
             is_small &= len(counts) << counts.shape[1] <= MAX_CELLS
             if is_small and is_exact(model, scenes, method, reuse):
                 layout = lay_out([model.renumber(scenes)], model.part_types, reuse=reuse)

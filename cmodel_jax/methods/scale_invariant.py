@@ -48,13 +48,13 @@ def learn(
     """
     recipe = Recipe("scale-invariant", steps, priors, np.random.default_rng(seed))
     recipe.check(parts, MAX_PARTS, components)
-    settings = regions, dimensions, False, oriented, max_side
+    settings = regions, dimensions, oriented, max_side
     examples = gather(images, background, ("kadir-brady",), recipe.rng, *settings)
     star = Grower(examples, recipe.rng).star([0], parts)
-    return recipe.finish(recipe.train(_joint(star), examples), max_side)
+    return recipe.finish(recipe.train(joint_from(star), examples), max_side)
 
 
-def _joint(star: Summed) -> Summed:
+def joint_from(star: Summed) -> Summed:
     """The landmark takes a share of the variance that the leaves have in common."""
     shape: Any = star.model.shape
     own = np.min(shape.variance[1:], 0) / 3

@@ -48,7 +48,7 @@ def learn(
         kinds and OPERATORS.keys() >= set(kinds), f"detectors must be among {', '.join(OPERATORS)}"
     )
     examples = gather(
-        images, background, kinds, recipe.rng, regions, dimensions, True, oriented, max_side
+        images, background, kinds, recipe.rng, regions, dimensions, oriented, max_side
     )
     grower = Grower(examples, recipe.rng)
     ranked = grower.types_by_landmark()

@@ -19,10 +19,10 @@ _PRIOR_POINTS = 4.0
 class Appearance(GaussianAttributes):
     """For descriptors of about unit variance. EM leaves the clutter's side as it is given."""
 
-    def log_part_density(self, data: Data) -> Array:
+    def _log_densities(self, values: Array) -> Array:
         squares, linear, constant = _coefficients(self.part_mean, self.part_std)
-        terms = einsum("fa,na->fn", squares, data.attributes**2)
-        return terms + einsum("fa,na->fn", linear, data.attributes) + constant
+        terms = einsum("fa,na->fn", squares, values**2)
+        return terms + einsum("fa,na->fn", linear, values) + constant
 
     def log_ratio_coefficients(self, part_types: tuple[int, ...]) -> Float[Array, "F 2A+1"]:
         """Each part's log ratio to its type's clutter is linear in (z^2, z, 1)."""

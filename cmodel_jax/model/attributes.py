@@ -52,7 +52,10 @@ class GaussianAttributes(Attributes):
     def log_part_density(self, data: Data) -> Array:
         width, wanted = data.attributes.shape[1], self.part_mean.shape[1]
         require(width == wanted, f"the model needs {wanted} attributes a point, not {width}")
-        return norm.logpdf(data.attributes, self.part_mean[:, None], self.part_std[:, None]).sum(2)
+        return self._log_densities(data.attributes)
+
+    def _log_densities(self, values: Float[Array, "N A"]) -> Float[Array, "F N"]:
+        return norm.logpdf(values, self.part_mean[:, None], self.part_std[:, None]).sum(2)
 
     def log_clutter_density(self, data: Data) -> Array:
         mean, std = self.clutter_mean[data.types], self.clutter_std[data.types]

@@ -67,12 +67,12 @@ def part_counts(model: "Constellation", scenes: Scenes) -> Int[np.ndarray, "I F"
     return scenes.plans[key]
 
 
-def exact_work(counts: Int[np.ndarray, "I F"]) -> np.ndarray:
+def exact_work(model: "Constellation", scenes: Scenes) -> np.ndarray:
     """Each scene's hypotheses, plus its patterns' time in hypotheses. Infinite past the limit."""
-    parts = counts.shape[1]
+    counts, parts = part_counts(model, scenes), len(model.part_types)
     if parts > MAX_PARTS:
         return np.full(len(counts), np.inf)
-    return (counts + 1.0).prod(1) + 100 * 2**parts
+    return (counts + 1.0).prod(1) * (_POSED_WORK if model.is_posed else 1) + 100 * 2**parts
 
 
 def _fastest(model: "Constellation", scenes: Scenes, reuse: int) -> Exact | star.StarSum | None:
@@ -80,8 +80,7 @@ def _fastest(model: "Constellation", scenes: Scenes, reuse: int) -> Exact | star
     parts = len(model.part_types)
     if parts <= MAX_PARTS:
         whitenings = 2**parts * 100 * parts**3
-        work = exact_work(part_counts(model, scenes)).sum() + whitenings
-        work *= _POSED_WORK if model.is_posed else 1
+        work = exact_work(model, scenes).sum() + whitenings
         enough = np.inf if is_tracing(model) else _SEARCH_WORK * len(scenes) + _COMPILE_WORK / reuse
         if work <= min(enough, MAX_HYPOTHESES):
             return Exact()

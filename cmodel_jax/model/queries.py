@@ -15,7 +15,7 @@ from cmodel_jax.inference.plan import MAX_HYPOTHESES
 from cmodel_jax.inference.potentials import LOG_ZERO, Evidence, presence_patterns
 from cmodel_jax.inference.star import StarSum
 from cmodel_jax.inference.xla import is_traced, wide_jit
-from cmodel_jax.model.choice import Method, exact_work, part_counts
+from cmodel_jax.model.choice import Method, exact_work
 from cmodel_jax.model.data import Data
 from cmodel_jax.model.planning import AnyScenes, PlannedScenes, plan_each
 from cmodel_jax.scenes import Scenes
@@ -131,7 +131,7 @@ def _worth_enumerating(
 ) -> np.ndarray:
     if method != "auto" or is_traced(found.log_ratio) or found.certified.all():
         return np.zeros(0, int)
-    work = exact_work(part_counts(model, scenes))
+    work = exact_work(model, scenes)
     redo = np.flatnonzero(~found.certified & (work <= _AFFORDABLE))
     return redo[np.cumsum(work[redo]) <= MAX_HYPOTHESES]
 

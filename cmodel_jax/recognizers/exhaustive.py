@@ -58,32 +58,44 @@ class ExhaustiveRecognizer(Recognizer):
         return levels
 
     def _look(self, image: WorkingImage, top: int | None) -> Verdict:
-        levels, star = self._levels(image.pixels), self._star
-        unseen = np.log1p(-star.presence).sum()
-        if not levels:
-            return self._score([unseen]), []
-        share = star.step / LOG_RADIUS_SPAN / image.pixels.size
-        pairs = zip(landmark_maps(levels, star), levels, strict=True)
-        terms = np.hstack(
-            [own.ravel() + np.log(share * level.pitch.prod()) for own, level in pairs]
-        )
-        grids = (
-            np.meshgrid(own.centres(0), own.centres(1), k, indexing="ij")
-            for k, own in enumerate(levels)
-        )
-        places = np.hstack([np.reshape(grid, (3, -1)) for grid in grids]).T
-        score = rest = self._score(np.append(terms, unseen))
+        """Take the best landmark, blank the maps in its object's box, and repeat."""
+        levels = self._levels(image.pixels)
+        score, best = self._sweep(levels, image.pixels.size)
+        rest = score
         objects: list[FoundObject] = []
-        while len(terms) and wants_more(len(objects), rest, top):
-            best = places[terms.argmax()]
-            positions, present = best_cells(levels, star, levels[int(best[2])], best[:2])
+        while best and wants_more(len(objects), rest, top):
+            positions, present = best_cells(levels, self._star, *best)
             corners = box_around(positions[present])
             box, points = (image.to_original(each - 0.5) for each in (corners, positions[:, :2]))
             objects.append(found_object(image.original_shape, rest, box, points, present))
-            outside = ((places[:, :2] < corners[0]) | (places[:, :2] > corners[1])).any(1)
-            terms, places = terms[outside], places[outside]
-            rest = self._score(np.append(terms, unseen))
+            if len(objects) == top:
+                break
+            for level in levels:
+                rows, columns = (
+                    slice(*level.centres(a).searchsorted(corners[:, a])) for a in range(2)
+                )
+                level.log_ratios[:, rows, columns] = -np.inf
+            rest, best = self._sweep(levels, image.pixels.size)
         return score, objects
 
-    def _score(self, terms: Any) -> float:
-        return self.slope * float(logsumexp(terms)) + self.intercept
+    def _sweep(
+        self, levels: list[Level], area: int
+    ) -> tuple[float, tuple[Level, np.ndarray] | None]:
+        """The score, and the best landmark's level and place, if there is any."""
+        star = self._star
+        pairs = zip(landmark_maps(levels, star), levels, strict=True)
+        maps = [
+            own + np.log(level.pitch.prod() / area * star.step / LOG_RADIUS_SPAN)
+            for own, level in pairs
+        ]
+        unseen = np.log((1 - star.presence).clip(1e-30)).sum()
+        score = (
+            self.slope * float(logsumexp(np.hstack([unseen, *map(np.ravel, maps)])))
+            + self.intercept
+        )
+        peaks = [own.max() for own in maps]
+        if max(peaks, default=-np.inf) == -np.inf:
+            return score, None
+        k = int(np.argmax(peaks))
+        cell = np.unravel_index(maps[k].argmax(), maps[k].shape)
+        return score, (levels[k], np.add(cell, 1) * levels[k].pitch)

@@ -33,10 +33,14 @@ def merged(
         for pose, (_, objects) in zip(poses, verdicts, strict=True)
         for found in objects
     ]
-    kept: list[FoundObject] = []
-    for found in sorted(every, key=lambda found: -found["score"]):
-        if wants_more(len(kept), found["score"], top) and not any(_overlap(found, k) for k in kept):
-            kept.append(found)
+    distinct: list[FoundObject] = []
+    for found in sorted(every, key=_weakness):
+        if same := next((better for better in distinct if _overlap(found, better)), None):
+            same["score"] = float(np.logaddexp(same["score"], found["score"]))
+        else:
+            distinct.append(found)
+    distinct.sort(key=_weakness)
+    kept = [found for k, found in enumerate(distinct) if wants_more(k, found["score"], top)]
     return float(logsumexp([score for score, _ in verdicts])) - cost, kept
 
 
@@ -56,6 +60,10 @@ def _in_original(image: WorkingImage, pose: Pose, found: FoundObject, score: flo
     present = np.array([part is not None for part in found["parts"]])
     box = np.array([centre - half, centre + half])
     return found_object(image.original_shape, score, box, points, present, found["component"])
+
+
+def _weakness(found: FoundObject) -> float:
+    return -found["score"]
 
 
 def _overlap(one: FoundObject, other: FoundObject) -> bool:

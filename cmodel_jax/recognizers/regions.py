@@ -58,8 +58,8 @@ class Summed:
         return np.array(self.model.evidence(self.plan(scenes)).log_ratio, float)
 
     def locate(self, scenes: Scenes) -> tuple[Int[np.ndarray, "I F"], Float[np.ndarray, "I F D"]]:
-        """The best hypothesis that has some part, however weak."""
-        # In so small an area, any placement of the object outweighs its being wholly unseen.
+        """The best hypothesis that has some part, unless all are hopeless."""
+        # In so small an area, even a poor hypothesis outweighs the one with no part.
         extent = scenes.extent * np.where(np.arange(scenes.dims) < 2, 1e-20, 1)
         return queries.locate(self.model, scenes, self.plan(replace(scenes, extent=extent)))
 
@@ -116,6 +116,9 @@ class RegionRecognizer(Recognizer):
         while active := list(filter(has_more, active)):
             located = self._summed.locate(Scenes.concatenate([scenes[i] for i in active]))
             for i, best, positions in zip(active, *located, strict=True):
+                if (best < 0).all():  # every region is too unlike the parts
+                    scenes[i] = scenes[i].where(scenes[i].types < 0)
+                    continue
                 image, corners = images[i], box_around(positions[best >= 0])
                 box, points = (image.to_original(each) for each in (corners, positions[:, :2]))
                 objects[i].append(

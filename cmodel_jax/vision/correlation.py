@@ -95,13 +95,8 @@ def _by_strips(function: Callable[[Array, Array], Array], image: Array, overlap:
 
 
 def _correlate_strip(image: Array, templates: Array, floor: float) -> Float[Array, "H W V"]:
-    if image.ndim == 3:  # orientations, which need no normalising
-        axes, filters = ("NHWC", "OHWI", "NHWC"), templates.astype(image.dtype)
-        return jax.lax.conv_general_dilated(
-            image[None], filters, (1, 1), "VALID", dimension_numbers=axes, precision="highest"
-        )[0]
     size = templates.shape[1]
-    height, width = (side - size + 1 for side in image.shape)
+    height, width = (side - size + 1 for side in image.shape[:2])
 
     @stage
     def unfold(image: Array) -> Float[Array, "s*s H W"]:
@@ -114,6 +109,13 @@ def _correlate_strip(image: Array, templates: Array, floor: float) -> Float[Arra
         mean = sum(row_means[r : r + height] for r in range(size)) / size
         return jnp.stack([columns[:, r : r + height] for r in range(size)]) - mean
 
+    if image.ndim == 3:  # orientations, which need no normalising
+        columns = unfold(image).transpose(0, 3, 1, 2)
+        fields = stage(lambda a: jnp.stack([a[:, :, r : r + height] for r in range(size)]))(columns)
+        filters = templates.reshape(len(templates), -1)
+        return einsum("pn,vp->nv", fields.reshape(-1, height * width), filters).reshape(
+            height, width, -1
+        )
     patches = centre(unfold(image)).reshape(size * size, -1)
     scale = jax.lax.rsqrt((patches**2).sum(0) + (size * floor) ** 2 + 1e-10)
     products = einsum("pn,vp->nv", patches, templates.reshape(len(templates), -1))

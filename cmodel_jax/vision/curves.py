@@ -18,7 +18,7 @@ def curves(image: np.ndarray, count: int = 150) -> Regions:
     A curve's region is centred on its centroid, and reaches about to its ends.
     """
     found = []
-    for copy, pitch in shrunk_copies(image, LEAST_RADIUS / _RADII[0], 1, 4 * _RADII[0]):
+    for copy, pitch in shrunk_copies(image, LEAST_RADIUS / _RADII[0], 2, 4 * _RADII[0]):
         edges = canny(copy, _SIGMA, 0.04, 0.1, mode="nearest")
         down, across = (ndimage.gaussian_filter(copy, _SIGMA, order) for order in ((1, 0), (0, 1)))
         turns = np.arctan2(down, across) * _SECTORS / (2 * np.pi)

@@ -11,7 +11,7 @@ from cmodel_jax.vision.pyramid import Pyramid, zoom_step
 from cmodel_jax.vision.regions import LEAST_RADIUS, Regions
 
 SIDE = 6  # of a patch, in cells
-PITCH = 1.15  # of its cells, in radii of its region
+PITCH = 1.0  # of its cells, in radii of its region
 
 _FEATURES = Gradients()
 LEVEL_STEP = zoom_step(_FEATURES)
@@ -85,26 +85,23 @@ class GradientLevels:
 
 @dataclass(frozen=True, eq=False)
 class PatchBasis:
-    """Principal components, then if wanted the patch's log energy and log reconstruction error."""
+    """Principal components, then the patch's log energy and log reconstruction error."""
 
     mean: Float[np.ndarray, "P"]
     components: Float[np.ndarray, "P d"]
-    with_residuals: bool
     least_energy: float  # few regions are fainter, so nothing is learned of such patches
     # The descriptors of the background have zero mean and unit covariance.
     centre: Float[np.ndarray, "A"]
     whitening: Float[np.ndarray, "A A"]
 
     @classmethod
-    def fit(
-        cls, patches: np.ndarray, background: np.ndarray, count: int, with_residuals: bool
-    ) -> "PatchBasis":
+    def fit(cls, patches: np.ndarray, background: np.ndarray, count: int) -> "PatchBasis":
         """The components are those of both sets together."""
         every = np.concatenate([patches, background])
-        mean, size = every.mean(0), count + 2 * with_residuals
+        mean, size = every.mean(0), count + 2
         components = np.linalg.eigh((every - mean).T @ (every - mean))[1][:, : -count - 1 : -1]
         least = float(np.quantile(energy(every), _FAINT))
-        plain = cls(mean, components.copy(), with_residuals, least, np.zeros(size), np.eye(size))
+        plain = cls(mean, components.copy(), least, np.zeros(size), np.eye(size))
         values = plain._project(background)
         centre = values.mean(0)
         cov = (values - centre).T @ (values - centre) / len(values)
@@ -125,8 +122,5 @@ class PatchBasis:
     def _project(self, patches: np.ndarray) -> np.ndarray:
         centred = patches - np.asarray(self.mean)
         values = centred @ np.asarray(self.components)
-        if self.with_residuals:
-            error = np.einsum("np,np->n", centred, centred) - (values**2).sum(1)
-            extras = np.log(np.stack([energy(patches), error.clip(0)], 1) + 1e-3)
-            values = np.hstack([values, extras])
-        return values
+        error = np.einsum("np,np->n", centred, centred) - (values**2).sum(1)
+        return np.hstack([values, np.log(np.stack([energy(patches), error.clip(0)], 1) + 1e-3)])

@@ -24,7 +24,7 @@ class Pyramid:
     """Levels of costly features are kept once computed."""
 
     def __init__(self, pixels: Float[np.ndarray, "H W"], features: Features) -> None:
-        self.image = Image.fromarray(np.rint(pixels * 255).astype(np.uint8))
+        self.image = Image.fromarray(np.rint(pixels.clip(0, 1) * 255).astype(np.uint8))
         self.shape, self.features = np.array(pixels.shape), features
         self._kept: dict[tuple[int, ...], np.ndarray] = {}
 

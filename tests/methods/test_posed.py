@@ -62,8 +62,8 @@ def test_finds_the_object_at_its_own_size_and_another(recognizer, factor):
 
 def test_two_objects_and_none(recognizer):
     rng = np.random.default_rng(2)
-    (two,) = recognizer.detect(scene(rng, (5, 5), (20, 130), shape=(90, 200), thing=THING), top=2)
-    for corner in (5, 5), (20, 130):
+    (two,) = recognizer.detect(scene(rng, (5, 5), (20, 260), shape=(90, 330), thing=THING), top=2)
+    for corner in (5, 5), (20, 260):
         assert any(lies_on(f, np.add(corner, len(THING) / 2), len(THING)) for f in two["objects"])
     for record in recognizer.detect([np.zeros((80, 110)), OBJECT[:9, :9], OBJECT[:1, :1]], top=2):
         assert -1000 < record["score"] < 0

@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import jax
 import numpy as np
+import numpyro
 import pytest
 from scipy.stats import multivariate_normal
 
 import cmodel_jax as cm
+from cmodel_jax.bayes.named import parameters_of
 
 MEAN = np.array([[0, 0, 0, 0], [1.5, 0.5, 0.2, 1.0], [-0.5, 1.5, -0.2, -2.5]])
 VARIANCE = np.array([0.5, 0.5, 0.04, 0.3])
@@ -136,3 +138,22 @@ def test_em_recovers_a_posed_shape_and_the_file_keeps_it(tmp_path):
     np.testing.assert_array_equal(
         *(m.log_ratio(scenes[:5], "exact") for m in (again, result.model))
     )
+
+
+def test_the_numpyro_program_draws_what_the_model_explains():
+    model = posed(3, types=(0, 1, 2), presence=(1, 1, 1), clutter=1e-6)
+    origin = np.array([0, 0, 2.0])  # at such scales, offsets that were not enlarged would misfit
+
+    def draw(key):
+        return numpyro.handlers.seed(cm.bayes.generate, key)(model, EXTENT[:3], 2, origin)[:, 0, 1:]
+
+    x = jax.vmap(draw)(jax.random.split(jax.random.key(0), 500)) + origin
+    offsets = (x[:, 1:, :2] - x[:, :1, :2]) / np.exp(x[:, :1, 2:])
+    np.testing.assert_allclose(offsets.mean(0), MEAN[1:, :2], atol=0.15)
+
+
+def test_nominal_is_no_parameter_and_grow_refuses():
+    model = posed(3)
+    assert set(parameters_of(model)) == {"mean", "cov", "presence", "clutter"}
+    with pytest.raises(cm.InputError, match="posed shape"):
+        cm.grow(model, sample(model, 3)[0], 0)

@@ -95,3 +95,9 @@ def test_patches_and_angles_follow_the_image(pose):
     assert len(inner) > 30 and (nearest == np.arange(len(inner))).mean() > 0.95
     turn = after.orientations(moved) - before.orientations(regions) - pose.angle
     assert np.median(abs(np.angle(np.exp(1j * turn)))) < 0.15
+
+
+def test_the_overshoot_of_resizing_does_not_wrap_around():
+    steps = np.kron(np.eye(2, dtype="f4"), np.ones((30, 30), "f4"))
+    over, clipped = (GradientLevels(x).levels[0] for x in (1.04 * steps - 0.02, steps))
+    np.testing.assert_array_equal(over, clipped)

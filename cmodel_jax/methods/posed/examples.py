@@ -54,7 +54,6 @@ def gather(
     rng: np.random.Generator,
     regions: int,
     dimensions: int,
-    with_residuals: bool,
     oriented: bool,
     max_side: int,
 ) -> Examples:
@@ -79,7 +78,7 @@ def gather(
         return found
 
     patches = map(some_patches, both, ("images of the object", "background images"))
-    basis = PatchBasis.fit(*patches, dimensions, with_residuals)  # type: ignore[call-arg,arg-type]
+    basis = PatchBasis.fit(*patches, dimensions)  # type: ignore[call-arg,arg-type]
     detector = RegionDetector(kinds, regions, oriented, basis)
     return Examples(
         detector, _side(both[0], detector, False, rng), _side(both[1], detector, True, rng)

@@ -23,6 +23,7 @@ _BATCHES = 2  # in one step
 _RATE, _DECAY = 0.06, 0.025
 _MARGIN = 2.0  # the sides' medians start at this logit, and at its negative
 _NOISE = 0.4  # added to descriptors, against overfitting
+_SPREAD = 0.3  # bounds the log of the change in a deviation, which easy sets would let drift
 _ADAM = optax.scale_by_adam(0.8, 0.99)
 
 
@@ -86,7 +87,7 @@ def _update(change: Change, state: Any, slopes: Change, rate: float) -> tuple[Ch
     moved = jax.tree.map(
         lambda a, pace, b: a - rate * (pace * b + _DECAY * a), change, _PACE, steps
     )
-    return moved, state
+    return moved._replace(log_spread=moved.log_spread.clip(-_SPREAD, _SPREAD)), state
 
 
 @jax.jit
