@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from cmodel_jax.methods.posed.examples import gather
@@ -59,9 +60,8 @@ def joint_from(star: Summed) -> Summed:
     shape: Any = star.model.shape
     own = np.min(shape.variance[1:], 0) / 3
     cov = np.diag(np.maximum(shape.variance - own, own).ravel())
-    presence = np.append(_LANDMARK_PRESENCE, star.model.presence.marginals()[1:])
-    changes = {
-        "shape": PosedShape(shape.mean, cov, shape.nominal),
-        "presence": IndependentPresence(presence),
-    }
-    return replace(star, model=replace(star.model, **changes))
+    presence = jnp.asarray(star.model.presence.marginals()).at[0].set(_LANDMARK_PRESENCE)
+    joint = PosedShape(shape.mean, cov, shape.nominal)
+    return replace(
+        star, model=replace(star.model, shape=joint, presence=IndependentPresence(presence))
+    )

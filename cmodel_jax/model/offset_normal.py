@@ -125,9 +125,8 @@ def _log_moments(mean: Array, cov: Array, most: int) -> Float[Array, "most+1"]:
         quadratic = (mean[:, None] * power * mean).sum() / unit
         power = (power[:, :, None] * cov / unit).sum(1)
         terms.append(2.0 ** (m - 1) * (jnp.trace(power) + m * quadratic))
-        moments.append(
-            sum(float(math.perm(m - 1, r)) * terms[r] * moments[m - 1 - r] for r in range(m))
-        )
+        products = [float(math.perm(m - 1, r)) * terms[r] * moments[-1 - r] for r in range(m)]
+        moments.append(jnp.stack(products).sum())
     return jnp.log(jnp.stack(moments)) + jnp.arange(most + 1) * jnp.log(unit)
 
 

@@ -74,12 +74,9 @@ class SoftRecognizer(Recognizer):
             usable &= ~hidden[peaks.points[..., 0] * usable, peaks.points[..., 1] * usable]
         if not usable.any():
             return None
-        if self.approach == "A2":
-            points = self._rigid(maps)
-        else:
-            points = self._among_peaks(maps, peaks.points, usable)
-            # Where no choice of peaks has the shape, the rigid search stands in.
-            points = self._rigid(maps) if points is None else points
+        found = None if self.approach == "A2" else self._among_peaks(maps, peaks.points, usable)
+        # The rigid search also stands in where no choice of peaks has the shape's size.
+        points = self._rigid(maps) if found is None else found
         padded = np.pad(maps, [(0, 0), *((0, -side % 64) for side in pixels.shape)])
         if self.approach == "A3":
             candidates = np.where(usable[..., None], peaks.points, points[:, None])
@@ -96,7 +93,7 @@ class SoftRecognizer(Recognizer):
     def _model(self) -> tuple[Constellation, Layout]:
         """Its log weight is the goodness: N(r; 1, 1) / N(r; 0, 1) is a constant times e^r."""
         parts = tuple(range(len(self.shape.mean)))
-        ones = np.ones((len(parts), 1))
+        ones = jnp.ones((len(parts), 1))
         model = Constellation(
             parts,
             _WeightedShape(self.shape, jnp.float32(self.weight), invariance="translation"),

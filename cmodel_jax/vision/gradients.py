@@ -42,7 +42,7 @@ def turn_channels(
 ) -> Float[np.ndarray, "n k 21"]:
     """The cells, with directions measured from axes that are turned anticlockwise by `angles`."""
     mixing = np.tile(np.eye(cells.shape[2], dtype=np.float32), (len(angles), 1, 1))
-    steps = np.float32(angles * DIRECTIONS / (2 * np.pi))[:, None, None]
+    steps = (angles * DIRECTIONS / (2 * np.pi)).astype(np.float32)[:, None, None]
     for first, count in (0, DIRECTIONS), (DIRECTIONS, _LINES):
         apart = (np.arange(count)[:, None] - np.arange(count) + steps + count / 2) % count
         own = slice(first, first + count)

@@ -33,8 +33,9 @@ def strongest(found: Sequence[Regions], count: int, shape: tuple[int, ...]) -> R
     room = np.minimum(points + 0.5, np.subtract(shape, 0.5) - points).min(1)
     order = np.argsort(-strength, kind="stable")
     order = order[(room >= _INSIDE * radii)[order]][: _SHORTLIST * count]
-    rows, columns, sizes = np.float32([*points[order].T, np.log(radii[order])])  # type: ignore[misc,arg-type]
-    free, kept = np.ones(len(order), bool), []
+    rows, columns, sizes = np.array([*points[order].T, np.log(radii[order])], np.float32)
+    free = np.ones(len(order), bool)
+    kept: list[int] = []
     while len(kept) < count and free.any():
         kept.append(best := order[i := free.argmax()])
         distance = (rows - rows[i]) ** 2 + (columns - columns[i]) ** 2

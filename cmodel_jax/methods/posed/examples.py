@@ -92,7 +92,8 @@ def _side(
     held = hold_out(duplicate_groups([Image.fromarray(image) for image in gray]), rng)
     count = max(len(gray), min(_SIGHTINGS, _MOST_COPIES * len(gray)))
     source, copy = np.arange(count) % len(gray), np.arange(count) // len(gray)
-    zooms = np.exp(rng.uniform(*np.log(_ZOOMS), (count, 1)) + rng.normal(0, _STRETCH, (count, 2)))
+    low, high = np.log(_ZOOMS)
+    zooms = np.exp(rng.uniform(low, high, (count, 1)) + rng.normal(0, _STRETCH, (count, 2)))
     tilts = rng.normal(0, _TILT, count)
 
     def scenes(i: int) -> Scenes:

@@ -69,7 +69,7 @@ def refine(
     )
     for step in range(steps):
         jobs = [
-            (batches[b], rng.integers(summed.layout.points))
+            (batches[b], int(rng.integers(summed.layout.points)))
             for b in turns[step * _BATCHES :][:_BATCHES]
         ]
         slopes = jax.tree.map(lambda *a: sum(a), *thread_map(gradient, jobs, alone=step == 0))

@@ -74,7 +74,7 @@ def landmarks(
     """The `count` looks that best tell the sides apart, and fire on different points."""
     sizes = np.asarray(table.x[..., 2])
     is_large = sizes >= np.quantile(sizes[np.asarray(table.log_rarity) > LOG_PADDING / 2], _SMALL)
-    table = table._replace(log_rarity=np.where(is_large, table.log_rarity, LOG_PADDING))
+    table = table._replace(log_rarity=jnp.where(is_large, table.log_rarity, LOG_PADDING))
     scene, point = _some_points(np.asarray(table.log_rarity), is_object, _LOOKS, rng)
     looks, scores, where = jax.device_get(
         _settle(table, is_object, np.asarray(table.z)[scene, point])
@@ -193,7 +193,7 @@ def _fit_leaves(table: Table, anchors: Anchors, scene: Array, point: Array) -> t
 
     mean = u[scene, point]
     reach = 0.5 * jnp.exp(mean[:, 2:3]) + 0.15 * jnp.linalg.norm(mean[:, :2], axis=1, keepdims=True)
-    variance = (2 * least + 0 * mean).at[:, :2].set(reach**2)
+    variance = jnp.broadcast_to(2 * least, mean.shape).at[:, :2].set(reach**2)
     leaf = lax.fori_loop(0, _ROUNDS, step, (table.z[scene, point] / 2, mean, variance))
     own = ratios(values, offset, leaf)
     return *leaf, jnp.log((1 + own.sum(1)) / 2), own.argmax(1), own.max(1) / (1 + own.sum(1))

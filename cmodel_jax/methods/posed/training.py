@@ -13,7 +13,7 @@ from cmodel_jax.methods.posed import starts
 from cmodel_jax.methods.posed.examples import Examples
 from cmodel_jax.methods.posed.starts import SCENES, Anchors, Leaf, Table
 from cmodel_jax.model.appearance import Appearance
-from cmodel_jax.model.component import PSEUDO_COUNT
+from cmodel_jax.model.component import PSEUDO_COUNT, as_floats
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.posed import PosedStar, ScaleFreeClutter
 from cmodel_jax.model.presence import IndependentPresence
@@ -22,7 +22,7 @@ from cmodel_jax.scenes import Scenes
 from cmodel_jax.vision.region_detector import LOG_RADIUS_SPAN
 
 _LANDMARKS = 6  # tried for each type
-_PRESENCE = 0.6
+_LANDMARK_PRESENCE, _PRESENCE = 0.99, 0.6
 _TRIAL_LEAVES = 8
 
 _m_step = jax.jit(lambda priors, *arguments: priors.m_step(*arguments))
@@ -73,9 +73,9 @@ class Grower:
         model = Constellation(
             own,
             PosedStar(mean, variance, mean[:, 2:]),
-            IndependentPresence([0.99] + [_PRESENCE] * (parts - 1)),
+            IndependentPresence(as_floats([_LANDMARK_PRESENCE] + [_PRESENCE] * (parts - 1))),
             eqx.tree_at(lambda c: c.counts, self.clutter, self.clutter.counts[np.array(types)]),
-            Appearance(centre[own] + looks * std[own], std[own], centre, std),
+            Appearance(*map(as_floats, (centre[own] + looks * std[own], std[own], centre, std))),
         )
         return Summed(model, self.regions)
 
