@@ -67,7 +67,7 @@ def compare(data: Path, name: str, seed: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="holds SET/train and SET/test")
-    parser.add_argument("--sets", nargs="+", default=["motorbikes", "airplanes", "faces"])
+    parser.add_argument("--sets", nargs="+", default=["motorbikes", "faces"])
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     for name in arguments.sets:

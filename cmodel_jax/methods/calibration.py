@@ -5,6 +5,7 @@ from jaxtyping import Bool, Int
 
 _HELD_OUT = 0.2
 _FEWEST_GROUPS = 4
+NONE_HELD_OUT = "too few distinct images to hold any out: probabilities may be too sure"
 _CLUTTER_REACH = 3.5  # deviations
 
 

@@ -110,8 +110,10 @@ class PatchBasis:
         return replace(plain, centre=centre.astype("f4"), whitening=whitening.astype("f4"))
 
     def __call__(self, patches: Float[np.ndarray, "n P"]) -> Float[np.ndarray, "n A"]:
-        """The components get one length. Faint and bold patches would make the background's
-        density a mixture of narrow and broad ones, and a part could gain by being narrow."""
+        """The components are scaled to one length.
+
+        Otherwise clutter would mix faint and bold patches, and a part could gain by being narrow.
+        """
         values = (self._project(patches) - np.asarray(self.centre)) @ np.asarray(self.whitening)
         own = values[:, : self.components.shape[1]]
         own /= np.sqrt((own**2).mean(1, keepdims=True)) + 1e-6

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
-from cmodel_jax.methods.calibration import hold_out, line_after_joining
+from cmodel_jax.methods.calibration import NONE_HELD_OUT, hold_out, line_after_joining
 from cmodel_jax.methods.dense.clutter import measure
 from cmodel_jax.methods.dense.growth import portrait
 from cmodel_jax.methods.dense.priors import PartPriors
@@ -86,9 +86,7 @@ def learn(
         alike = duplicate_groups([each.image for each in negatives])
         plain, unseen_negatives = _split(negatives, hold_out(alike, rng))
     if unseen is seen or unseen_negatives is plain:
-        warnings.warn(
-            "too few distinct images to hold any out: probabilities may be too sure", stacklevel=3
-        )
+        warnings.warn(NONE_HELD_OUT, stacklevel=3)
 
     # Copies of one shot would agree on everything in it, so views grow from one of each.
     distinct = np.intersect1d(np.unique(groups, return_index=True)[1], np.flatnonzero(~held))

@@ -1,5 +1,6 @@
 """From images to the scenes that a model of regions is trained and validated on."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 from PIL import Image
 from threadpoolctl import threadpool_limits
 
-from cmodel_jax.methods.calibration import hold_out
+from cmodel_jax.methods.calibration import NONE_HELD_OUT, hold_out
 from cmodel_jax.model.component import require
 from cmodel_jax.progress import map_with_bar
 from cmodel_jax.scenes import Scenes
@@ -77,8 +78,8 @@ def gather(
         )
         return found
 
-    patches = map(some_patches, both, ("images of the object", "background images"))
-    basis = PatchBasis.fit(*patches, dimensions)  # type: ignore[call-arg,arg-type]
+    own = some_patches(both[0], "images of the object")
+    basis = PatchBasis.fit(own, some_patches(both[1], "background images"), dimensions)
     detector = RegionDetector(kinds, regions, oriented, basis)
     return Examples(
         detector, _side(both[0], detector, False, rng), _side(both[1], detector, True, rng)
@@ -86,15 +87,18 @@ def gather(
 
 
 def _side(
-    gray: list[np.ndarray], detector: RegionDetector, may_mirror: bool, rng: np.random.Generator
+    gray: list[np.ndarray], detector: RegionDetector, is_background: bool, rng: np.random.Generator
 ) -> Side:
-    """Each image is seen upright and tilted. If they are few, so are stretched copies."""
+    """Each image is seen upright and turned. If they are few, so are stretched copies."""
     held = hold_out(duplicate_groups([Image.fromarray(image) for image in gray]), rng)
+    if not held.any():
+        warnings.warn(NONE_HELD_OUT, stacklevel=5)
     count = max(len(gray), min(_SIGHTINGS, _MOST_COPIES * len(gray)))
     source, copy = np.arange(count) % len(gray), np.arange(count) // len(gray)
     low, high = np.log(_ZOOMS)
     zooms = np.exp(rng.uniform(low, high, (count, 1)) + rng.normal(0, _STRETCH, (count, 2)))
-    tilts = rng.normal(0, _TILT, count)
+    # A search over angles meets the background at every one.
+    turns = rng.uniform(0, 2 * np.pi, count) if is_background else rng.normal(0, _TILT, count)
 
     def scenes(i: int) -> Scenes:
         image = gray[source[i]]
@@ -103,8 +107,8 @@ def _side(
             image = np.asarray(
                 Image.fromarray(image).resize((width, height), Image.Resampling.BICUBIC)
             )
-        seen = detector.sight(image[:, ::-1] if may_mirror and copy[i] % 2 else image)
-        return Scenes.concatenate([detector.describe(seen, turn) for turn in (0, tilts[i])])
+        seen = detector.sight(image[:, ::-1] if is_background and copy[i] % 2 else image)
+        return Scenes.concatenate([detector.describe(seen, turn) for turn in (0, turns[i])])
 
     with threadpool_limits(1):  # the images keep the cores busy
         every = Scenes.concatenate(map_with_bar("Regions", scenes, range(count)))

@@ -73,8 +73,8 @@ class Recipe(NamedTuple):
         }
         unseen = float(after.model.presence.log_terms(0)[0][:, 0].sum())
 
-        def line(object_: np.ndarray, earlier: np.ndarray, later: np.ndarray) -> dict[str, Any]:
-            slope, intercept = line_after_joining(object_, earlier, later, unseen)
+        def line(positives: np.ndarray, earlier: np.ndarray, later: np.ndarray) -> dict[str, Any]:
+            slope, intercept = line_after_joining(positives, earlier, later, unseen)
             return {"slope": slope, "intercept": intercept}
 
         exhaustive = None
