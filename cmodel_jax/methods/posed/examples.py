@@ -87,9 +87,9 @@ def gather(
 
 
 def _side(
-    gray: list[np.ndarray], detector: RegionDetector, is_background: bool, rng: np.random.Generator
+    gray: list[np.ndarray], detector: RegionDetector, may_mirror: bool, rng: np.random.Generator
 ) -> Side:
-    """Each image is seen upright and turned. If they are few, so are stretched copies."""
+    """Each image is seen upright and tilted. If they are few, so are stretched copies."""
     held = hold_out(duplicate_groups([Image.fromarray(image) for image in gray]), rng)
     if not held.any():
         warnings.warn(NONE_HELD_OUT, stacklevel=5)
@@ -97,8 +97,7 @@ def _side(
     source, copy = np.arange(count) % len(gray), np.arange(count) // len(gray)
     low, high = np.log(_ZOOMS)
     zooms = np.exp(rng.uniform(low, high, (count, 1)) + rng.normal(0, _STRETCH, (count, 2)))
-    # A search over angles meets the background at every one.
-    turns = rng.uniform(0, 2 * np.pi, count) if is_background else rng.normal(0, _TILT, count)
+    tilts = rng.normal(0, _TILT, count)
 
     def scenes(i: int) -> Scenes:
         image = gray[source[i]]
@@ -107,8 +106,8 @@ def _side(
             image = np.asarray(
                 Image.fromarray(image).resize((width, height), Image.Resampling.BICUBIC)
             )
-        seen = detector.sight(image[:, ::-1] if is_background and copy[i] % 2 else image)
-        return Scenes.concatenate([detector.describe(seen, turn) for turn in (0, turns[i])])
+        seen = detector.sight(image[:, ::-1] if may_mirror and copy[i] % 2 else image)
+        return Scenes.concatenate([detector.describe(seen, turn) for turn in (0, tilts[i])])
 
     with threadpool_limits(1):  # the images keep the cores busy
         every = Scenes.concatenate(map_with_bar("Regions", scenes, range(count)))
