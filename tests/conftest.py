@@ -1,5 +1,7 @@
 import contextlib
+import gc
 import logging
+from pathlib import Path
 
 import jax
 import pytest
@@ -31,3 +33,12 @@ def quick_compilation(request):
     """Most tests compile for longer than they run."""
     is_optimised = request.node.get_closest_marker("optimised")
     jax.config.update("jax_disable_most_optimizations", not is_optimised)
+
+
+@pytest.fixture(autouse=True)
+def room_for_compiled_code():
+    """Each compiled kernel maps memory, and XLA crashes at Linux's limit of 65,530 mappings."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()

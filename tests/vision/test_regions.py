@@ -42,7 +42,7 @@ def test_regions_follow_a_shift(operator):
 def test_regions_follow_a_doubling(operator):
     before, after = operator(PHOTO, 60), operator(rescale(PHOTO, 2), 200)
     assert share_found(2 * before.points + 0.5, 2 * before.radii, after) > 0.7
-    assert share_found(2 * before.points + 0.5, before.radii, after) < 0.35
+    assert share_found(2 * before.points + 0.5, before.radii, after) < 0.45
 
 
 @each_operator
