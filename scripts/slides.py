@@ -13,14 +13,14 @@ from photographs import read_half
 
 import cmodel_jax as cm
 from cmodel_jax.methods.posed.examples import Examples, Side, gather
-from cmodel_jax.methods.posed.recipe import Recipe
+from cmodel_jax.methods.posed.recipe import DIMENSIONS, MAX_SIDE, REGIONS, STEPS, Recipe
 from cmodel_jax.methods.posed.training import Grower
 from cmodel_jax.methods.scale_invariant import joint_from
 from cmodel_jax.parallel import thread_map
 from cmodel_jax.recognizers.regions import Summed
 from cmodel_jax.scenes import ranks
 
-PARTS, REGIONS, DIMENSIONS, STEPS, MAX_SIDE = 8, 190, 40, 250, 360
+PARTS = 8
 # The shape, its parts, and the regions in an image.
 MODELS = [
     ("full", PARTS, REGIONS),

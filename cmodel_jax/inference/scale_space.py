@@ -21,6 +21,9 @@ class Level(NamedTuple):
     pitch: Float[np.ndarray, "2"]
     scale: float
 
+    def ratios(self) -> Float[np.ndarray, "F H W"]:
+        return np.exp(self.log_ratios.astype(float).clip(max=_MOST))
+
     def centres(self, axis: int) -> np.ndarray:
         return (np.arange(self.log_ratios.shape[1 + axis]) + 1) * self.pitch[axis]
 
@@ -36,7 +39,7 @@ class Star(NamedTuple):
 
 def landmark_maps(levels: Sequence[Level], star: Star) -> list[Float[np.ndarray, "H W"]]:
     """log R at each level, given that the landmark is on each of its cells."""
-    ratios = [np.exp(level.log_ratios.astype(float).clip(max=_MOST)) for level in levels]
+    ratios = [level.ratios() for level in levels]
     maps = []
     for own in levels:
         sums = np.zeros(own.log_ratios.shape)
@@ -70,12 +73,8 @@ def best_cells(
             )
             for a in range(2)
         )
-        ratios = np.exp(other.log_ratios.astype(float).clip(max=_MOST))
-        weights.append(
-            (weight[:, None, None] * down[..., None] * across[:, None] * ratios).reshape(
-                len(std), -1
-            )
-        )
+        cells = weight[:, None, None] * down[..., None] * across[:, None] * other.ratios()
+        weights.append(cells.reshape(len(cells), -1))
         grid = np.meshgrid(other.centres(0), other.centres(1), np.log(other.scale), indexing="ij")
         places.append(np.reshape(grid, (3, -1)).T)
     every = np.hstack(weights)

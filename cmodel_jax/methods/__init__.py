@@ -11,12 +11,8 @@ from cmodel_jax.vision.images import list_images
 if TYPE_CHECKING:
     from cmodel_jax.bayes.priors import Priors
 
-METHODS = (
-    "dense",
-    "weber",
-    "scale-invariant",
-    "star",
-)  # modules here, each with a function `learn`
+# Modules here, each with a function `learn`.
+METHODS = ("dense", "weber", "scale-invariant", "star")
 
 
 def learn(

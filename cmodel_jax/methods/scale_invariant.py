@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cmodel_jax.methods.posed.examples import gather
-from cmodel_jax.methods.posed.recipe import Recipe
+from cmodel_jax.methods.posed.recipe import DIMENSIONS, MAX_SIDE, REGIONS, STEPS, Recipe
 from cmodel_jax.methods.posed.training import Grower
 from cmodel_jax.model.posed import PosedShape
 from cmodel_jax.model.presence import IndependentPresence
@@ -31,11 +31,11 @@ def learn(
     priors: "Priors | None" = None,
     parts: int = 8,
     components: int = 1,
-    regions: int = 190,
-    dimensions: int = 40,
+    regions: int = REGIONS,
+    dimensions: int = DIMENSIONS,
     oriented: bool = False,
-    max_side: int = 360,
-    steps: int = 250,
+    max_side: int = MAX_SIDE,
+    steps: int = STEPS,
 ) -> RegionRecognizer:
     """Kadir-Brady regions, under a joint Gaussian of their places and scales. Any may be missing.
 

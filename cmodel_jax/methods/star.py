@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cmodel_jax.methods.posed.examples import gather
-from cmodel_jax.methods.posed.recipe import Recipe, Trained
+from cmodel_jax.methods.posed.recipe import DIMENSIONS, MAX_SIDE, REGIONS, STEPS, Recipe, Trained
 from cmodel_jax.methods.posed.training import Grower
 from cmodel_jax.model.component import require
 from cmodel_jax.progress import track
@@ -30,11 +30,11 @@ def learn(
     parts: int = 18,
     components: int = 1,
     detectors: Sequence[str] = tuple(OPERATORS),
-    regions: int = 190,
-    dimensions: int = 40,
+    regions: int = REGIONS,
+    dimensions: int = DIMENSIONS,
     oriented: bool = False,
-    max_side: int = 360,
-    steps: int = 250,
+    max_side: int = MAX_SIDE,
+    steps: int = STEPS,
 ) -> RegionRecognizer:
     """A star about a landmark that is always seen, on the regions of several detectors.
 

@@ -13,6 +13,7 @@ from cmodel_jax.learning.trials import Criterion, Trial, Trials
 from cmodel_jax.methods.shape_space import in_shape_space
 from cmodel_jax.model.component import require
 from cmodel_jax.progress import map_with_bar
+from cmodel_jax.recognizers.poses import check_scales
 from cmodel_jax.recognizers.soft import Approach, SoftRecognizer
 from cmodel_jax.recognizers.sparse import SparseRecognizer
 from cmodel_jax.scenes import Scenes
@@ -79,7 +80,7 @@ def learn(
     require(components == 1, "the method weber has no mixtures: components must be 1")
     require(1 <= parts <= MAX_PARTS, f"the method weber takes 1 to {MAX_PARTS} parts, not {parts}")
     require(min(patch_sizes, default=0) >= 3, "patch_sizes must be at least 3")
-    require(len(scales) and all(0 < s <= 4 for s in scales), "scales must be above 0 and up to 4")
+    check_scales(scales)
     require(1 <= levels <= _MAX_LEVELS, f"levels must be from 1 to {_MAX_LEVELS}")
     require(matching in ("gray", "orientation"), "matching is 'gray' or 'orientation'")
     require(approach in (None, *get_args(Approach)), "approach is 'A1', 'A2' or 'A3'")

@@ -15,9 +15,13 @@ MAX_ANGLES = 360
 _OVERLAP = 0.3  # of the smaller box, past which two poses found one object
 
 
+def check_scales(scales: Sequence[float]) -> None:
+    require(len(scales) and all(0 < s <= 4 for s in scales), "scales must be above 0 and up to 4")
+
+
 def list_poses(angles: int, scales: Sequence[float]) -> list[Pose]:
     require(angles in range(1, MAX_ANGLES + 1), f"angles must be a count from 1 to {MAX_ANGLES}")
-    require(len(scales) and all(0 < s <= 4 for s in scales), "scales must be above 0 and up to 4")
+    check_scales(scales)
     return [
         Pose(2 * np.pi * k / angles, float(zoom)) for zoom in scales for k in range(int(angles))
     ]

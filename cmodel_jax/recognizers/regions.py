@@ -71,9 +71,7 @@ class RegionRecognizer(Recognizer):
     detector: RegionDetector
     model: Constellation  # its types are the detector's
     exhaustive: ExhaustiveRecognizer | None  # the same star without the detector, if it is a star
-    trials: tuple[
-        tuple[tuple[str, ...], float], ...
-    ]  # operators, and their loss on held-out images
+    trials: tuple[tuple[tuple[str, ...], float], ...]  # operators, and their held-out loss
 
     batch_size: ClassVar[int] = BATCH
 

@@ -6,6 +6,7 @@ ratio of its shape's density to that of points scattered at random (equation 9.3
 
 import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -26,6 +27,7 @@ from cmodel_jax.model.shape import Shape
 from cmodel_jax.recognizers.base import Recognizer
 from cmodel_jax.recognizers.records import FoundObject, Verdict, found_object, wants_more
 from cmodel_jax.scenes import Scenes
+from cmodel_jax.vision.correlation import Peaks
 from cmodel_jax.vision.detector import TemplateDetector
 from cmodel_jax.vision.images import WorkingImage
 
@@ -65,25 +67,31 @@ class SoftRecognizer(Recognizer):
     weight: float
     approach: Approach
 
-    def match(self, pixels: np.ndarray, hidden: np.ndarray | None = None) -> Match | None:
-        """The best constellation in a gray image that spans [0, 1], outside the `hidden` mask."""
-        maps, peaks = self.detector.maps(pixels), self.detector.peaks(pixels)
-        usable = peaks.response > 0
-        if hidden is not None:
-            maps[:, hidden] = 0
-            usable &= ~hidden[peaks.points[..., 0] * usable, peaks.points[..., 1] * usable]
+    def match(self, pixels: np.ndarray) -> Match | None:
+        """The best constellation in a gray image that spans [0, 1]."""
+        return self._matcher(pixels)(np.zeros(pixels.shape, bool))
+
+    def _matcher(self, pixels: np.ndarray) -> Callable[[np.ndarray], Match | None]:
+        """The image is correlated once, however many objects are then hidden in turn."""
+        return functools.partial(
+            self._match, self.detector.maps(pixels), self.detector.peaks(pixels)
+        )
+
+    def _match(self, maps: np.ndarray, peaks: Peaks, hidden: np.ndarray) -> Match | None:
+        maps, usable = np.where(hidden, 0, maps), peaks.response > 0
+        usable &= ~hidden[peaks.points[..., 0] * usable, peaks.points[..., 1] * usable]
         if not usable.any():
             return None
         found = None if self.approach == "A2" else self._among_peaks(maps, peaks.points, usable)
         # The rigid search also stands in where no choice of peaks has the shape's size.
         points = self._rigid(maps) if found is None else found
-        padded = np.pad(maps, [(0, 0), *((0, -side % 64) for side in pixels.shape)])
+        padded = np.pad(maps, [(0, 0), *((0, -side % 64) for side in hidden.shape)])
         if self.approach == "A3":
             candidates = np.where(usable[..., None], peaks.points, points[:, None])
             points = _climb(self.shape, self.weight, padded, points, candidates)
         responses, shape = _terms(self.shape, padded, points)
         return Match(
-            np.clip(points, 0, np.subtract(pixels.shape, 1)), float(responses), float(shape)
+            np.clip(points, 0, np.subtract(hidden.shape, 1)), float(responses), float(shape)
         )
 
     def goodness(self, match: Match | None) -> float:
@@ -129,12 +137,12 @@ class SoftRecognizer(Recognizer):
         return max(map(best_place, offsets), key=lambda found: found[0])[1].astype(np.float32)
 
     def _look(self, image: WorkingImage, top: int | None) -> Verdict:
-        hidden, margin = np.zeros(image.pixels.shape, bool), self.detector.widths[:, None] / 2
-        match = self.match(image.pixels)
+        hidden, best_outside = np.zeros(image.pixels.shape, bool), self._matcher(image.pixels)
+        match = best_outside(hidden)
         score = rest = self.slope * self.goodness(match) + self.intercept
         objects: list[FoundObject] = []
         while match and wants_more(len(objects), rest, top):
-            corners = np.array([(match.points - margin).min(0), (match.points + margin).max(0)])
+            corners = self.detector.box_around(match.points)
             box, points = map(image.to_original, (corners, match.points))
             objects.append(
                 found_object(image.original_shape, rest, box, points, np.ones(len(points), bool))
@@ -143,7 +151,7 @@ class SoftRecognizer(Recognizer):
             if hidden[first:last, left:right].all() or len(objects) == top:
                 break
             hidden[first:last, left:right] = True
-            match = self.match(image.pixels, hidden)
+            match = best_outside(hidden)
             rest = min(rest, self.slope * self.goodness(match) + self.intercept)
         return score, objects
 

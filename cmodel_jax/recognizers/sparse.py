@@ -69,7 +69,6 @@ class SparseRecognizer(Recognizer):
         """Take the best hypothesis at the best scale, remove the points in its box, and repeat."""
         objects: list[list[FoundObject]] = [[] for _ in scenes]
         scenes, log_ratios, active = list(scenes), log_ratios.copy(), list(range(len(scenes)))
-        margin = self.detector.widths[:, None] / 2
 
         def has_more(i: int) -> bool:
             wanted = wants_more(len(objects[i]), float(self._scores(log_ratios[i])), top)
@@ -81,8 +80,7 @@ class SparseRecognizer(Recognizer):
             located = self._visible_model.locate(Scenes.concatenate(chosen), layout=self._layout)
             for i, scene, best, positions in zip(active, chosen, *located, strict=True):
                 image, extent = images[i], scene.extent[0]
-                corners = np.array([(positions - margin).min(0), (positions + margin).max(0)])
-                corners = image.to_original(corners, extent)
+                corners = image.to_original(self.detector.box_around(positions), extent)
                 points = image.to_original(positions, extent)
                 score = float(self._scores(log_ratios[i]))
                 objects[i].append(

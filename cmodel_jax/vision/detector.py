@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Float
-from skimage.transform import resize
+from skimage import transform
 
 from cmodel_jax.scenes import Scenes
 from cmodel_jax.vision.correlation import Peaks, correlate, find_peaks, high_pass
@@ -44,6 +44,11 @@ class TemplateDetector:
             [len(self.vocabulary[v]) * LEVEL_STEP ** self.levels[v] for v in self.chosen]
         )
 
+    def box_around(self, points: Float[np.ndarray, "T 2"]) -> Float[np.ndarray, "2 2"]:
+        """The corners of the box that holds each type's template at its point."""
+        margin = self.widths[:, None] / 2
+        return np.array([(points - margin).min(0), (points + margin).max(0)])
+
     def __call__(self, image: np.ndarray) -> Scenes:
         return self.to_scenes([self.peaks(image)], [image.shape])
 
@@ -62,13 +67,12 @@ class TemplateDetector:
         """Each type's response about each pixel, and 0 where its template does not fit."""
         maps = np.zeros((len(self.chosen), *image.shape), np.float32)
         for types, alike, copy in self._groups(image):
-            inner, half = (
-                correlate(copy, alike, by_orientation=self.by_orientation),
-                alike.shape[1] // 2,
-            )
+            inner = correlate(copy, alike, by_orientation=self.by_orientation)
+            half = alike.shape[1] // 2
             own = np.zeros((*copy.shape, len(types)), np.float32)
             own[half:, half:][: inner.shape[0], : inner.shape[1]] = inner
-            own = own if copy.shape == image.shape else resize(own, image.shape, mode="edge")
+            if copy.shape != image.shape:
+                own = transform.resize(own, image.shape, mode="edge")
             maps[types] = own.transpose(2, 0, 1)
         return maps
 

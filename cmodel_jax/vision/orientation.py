@@ -2,7 +2,7 @@
 
 import numpy as np
 from jaxtyping import Float
-from skimage.feature import structure_tensor
+from skimage import feature
 
 _SIGMA = 0.8
 _NOISE = 0.01  # of the tensor, in an image that spans [0, 1]
@@ -11,7 +11,8 @@ _NOISE = 0.01  # of the tensor, in an image that spans [0, 1]
 def orientation_field(image: np.ndarray, noise: float = _NOISE) -> Float[np.ndarray, "H W 2"]:
     """The cosine and sine of twice the angle, fading to zero where no orientation dominates."""
     framed = np.pad(np.asarray(image, np.float32), 1, "edge")
-    down, mixed, across = (a[1:-1, 1:-1] for a in structure_tensor(framed, _SIGMA, mode="nearest"))
+    tensor = feature.structure_tensor(framed, _SIGMA, mode="nearest")
+    down, mixed, across = (a[1:-1, 1:-1] for a in tensor)
     return np.stack([down - across, 2 * mixed], 2) / (down + across + noise)[..., None]
 
 

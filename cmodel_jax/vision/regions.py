@@ -21,9 +21,7 @@ _SHORTLIST = 12  # candidates for each region that is wanted
 class Regions(NamedTuple):
     points: Float[np.ndarray, "n 2"]  # (row, column)
     radii: Float[np.ndarray, "n"]
-    strength: Float[
-        np.ndarray, "n"
-    ]  # the operator's response times the radius: large ones are rare
+    strength: Float[np.ndarray, "n"]  # the response times the radius, since large ones are rare
 
 
 def strongest(found: Sequence[Regions], count: int, shape: tuple[int, ...]) -> Regions:

@@ -61,10 +61,10 @@ def test_the_density_matches_its_sampler(dims, present):
 
 
 @pytest.mark.optimised
-@pytest.mark.parametrize("dims", [3, 4])
-def test_mean_ratio_is_one_on_clutter(dims):
+@pytest.mark.parametrize(("dims", "star"), [(3, False), (4, False), (3, True)])
+def test_mean_ratio_is_one_on_clutter(dims, star):
     """Clutter is drawn in a wider region than the reference may lie in, so no edge takes mass."""
-    model = posed(dims, types=(0, 1, 2), presence=(1, 0.5, 0.5), clutter=30.0)
+    model = posed(dims, star, types=(0, 1, 2), presence=(1, 0.5, 0.5), clutter=30.0)
     model = replace(model, clutter=cm.ScaleFreeClutter([30.0] * 3, span=2))
     extent, origin = np.array([16, 16, 2, 2 * np.pi])[:dims], np.array([0, 0, -1.0, 0])[:dims]
     scenes, _ = model.sample(
@@ -157,3 +157,16 @@ def test_nominal_is_no_parameter_and_grow_refuses():
     assert set(parameters_of(model)) == {"mean", "cov", "presence", "clutter"}
     with pytest.raises(cm.InputError, match="posed shape"):
         cm.grow(model, sample(model, 3)[0], 0)
+
+
+def test_appearance_is_a_gaussian_and_has_mean_ratio_one_on_clutter():
+    arrays = [[0.5, -0.3, 0.2]], [[0.8, 1.1, 0.9]], [[0.0, 0.1, 0.0]], [[1.0, 1.0, 1.2]]
+    own, plain = (
+        replace(
+            cm.Constellation.create([0], [[0.0]], [1.0], [0.8], [3.0]), attributes=kind(*arrays)
+        )
+        for kind in (cm.Appearance, cm.GaussianAttributes)
+    )
+    scenes, _ = own.sample(jax.random.key(0), 5000, (10,), with_object=False)
+    np.testing.assert_allclose(own.log_ratio(scenes), plain.log_ratio(scenes), atol=1e-4)
+    assert np.exp(own.log_ratio(scenes)).mean() == pytest.approx(1, abs=0.03)

@@ -20,6 +20,9 @@ from cmodel_jax.scenes import Scenes
 if TYPE_CHECKING:
     from cmodel_jax.bayes.priors import Priors
 
+# The defaults of both methods.
+REGIONS, DIMENSIONS, MAX_SIDE, STEPS = 190, 40, 360, 250
+
 _ITERATIONS = 6
 
 
