@@ -5,6 +5,7 @@ from . import plot as plot
 from .errors import ConvergenceWarning as ConvergenceWarning
 from .errors import EstimateWarning as EstimateWarning
 from .errors import InputError as InputError
+from .errors import NothingLearnedWarning as NothingLearnedWarning
 from .inference.potentials import Evidence as Evidence
 from .inference.pruned import Search as Search
 from .inference.shortlist import Shortlist as Shortlist
@@ -12,14 +13,17 @@ from .learning.criteria import normalized_log_likelihood as normalized_log_likel
 from .learning.criteria import optimal_error as optimal_error
 from .learning.em import e_step as e_step
 from .learning.em import m_step as m_step
-from .learning.fitting import FitResult as FitResult
 from .learning.fitting import fit as fit
 from .learning.growing import grow as grow
+from .learning.runs import FitResult as FitResult
 from .learning.selection import Selection as Selection
 from .learning.selection import select_parts as select_parts
 from .learning.supervised import fit_supervised as fit_supervised
 from .methods import learn as learn
+from .methods.discovery import Discovery as Discovery
+from .methods.discovery import discover as discover
 from .model.appearance import Appearance as Appearance
+from .model.assignment import Assignment as Assignment
 from .model.attributes import Attributes as Attributes
 from .model.attributes import GaussianAttributes as GaussianAttributes
 from .model.clutter import Clutter as Clutter
@@ -27,8 +31,10 @@ from .model.clutter import PoissonClutter as PoissonClutter
 from .model.component import Statistics as Statistics
 from .model.constellation import Constellation as Constellation
 from .model.dense import DenseConstellation as DenseConstellation
+from .model.mixture import Mixture as Mixture
 from .model.offset_normal import OffsetNormalShape as OffsetNormalShape
 from .model.offset_normal import bookstein as bookstein
+from .model.overdispersed import OverdispersedClutter as OverdispersedClutter
 from .model.posed import PosedShape as PosedShape
 from .model.posed import PosedStar as PosedStar
 from .model.posed import ScaleFreeClutter as ScaleFreeClutter
@@ -40,6 +46,8 @@ from .model.shape import GaussianShape as GaussianShape
 from .model.shape import Shape as Shape
 from .model.star import StarShape as StarShape
 from .recognizers.base import Recognizer as Recognizer
+from .recognizers.mixed import merge as merge
+from .recognizers.report import Report as Report
 from .scenes import Scenes as Scenes
 from .storage import load as load
 from .vision.dinov2 import Dinov2 as Dinov2

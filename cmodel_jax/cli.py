@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,6 +14,7 @@ from cmodel_jax.errors import InputError
 
 if TYPE_CHECKING:
     from cmodel_jax.metrics import Roc
+    from cmodel_jax.recognizers.records import Detection
 
 app = typer.Typer(
     help="Learn an object from cluttered photographs, and find it again.",
@@ -31,6 +32,9 @@ Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="Seeds the random 
 Angles = Annotated[int, typer.Option(metavar="K", help="Try each image at K angles, such as 24.")]
 Scales = Annotated[
     list[float] | None, typer.Option("--scale", help="Try each image at this size. Repeatable.")
+]
+Features = Annotated[
+    str | None, typer.Option(help="gradients, dinov2, or a folder with DINOv2's weights.")
 ]
 Exhaustive = Annotated[
     bool, typer.Option("--exhaustive", help="For a star: try every place, with no detector.")
@@ -65,22 +69,84 @@ def learn(
     ] = None,
     method: Annotated[str, typer.Option(help="dense, weber, scale-invariant or star.")] = "dense",
     parts: Annotated[int | None, typer.Option(help="The number of parts.")] = None,
-    components: Annotated[int | None, typer.Option(help="The number of views.")] = None,
-    features: Annotated[
-        str | None, typer.Option(help="gradients, dinov2, or a folder with DINOv2's weights.")
-    ] = None,
+    components: Annotated[int | None, typer.Option(help="The number of views or kinds.")] = None,
+    features: Features = None,
     seed: Seed = 0,
+    as_json: Json = False,
 ) -> None:
     """Learn a model, and draw where its parts land. FILE.npz gets the picture FILE.npz.png."""
-    sheet = output.parent / f"{output.name.removesuffix('.npz')}.npz.png"
+    from cmodel_jax.vision.images import list_images
+
     _check_output(output)
-    _check_output(sheet)
+    _check_output(_sheet_of(output))
+    files = list_images(images)
     options = {"parts": parts, "components": components, "features": features, "seed": seed}
-    recognizer = cm.learn(images, background, method=method, **options)  # type: ignore[arg-type]
-    recognizer.save(output)
+    warnings.filterwarnings("ignore", category=cm.NothingLearnedWarning)  # it is printed below
+    recognizer = cm.learn(files, background, method=method, **options)  # type: ignore[arg-type]
+    report = recognizer.report
+    assert report
+    shown = [files[i] for i in report.members] or files
+    saved = _save_with_sheet(recognizer, shown, output)
+    if as_json:
+        each = zip(files, report.probabilities.tolist(), strict=True)
+        listed = [{"file": str(file), "probability": value} for file, value in each]
+        facts = {"learned": report.learned, "p_value": report.p_value, "share": report.share}
+        print(json.dumps(saved | facts | {"images": listed}))
+        return
+    print(report.verdict)
+    if report.learned is not False:
+        lacking = [file for file, p in zip(files, report.probabilities, strict=True) if p <= 0.5]
+        which = ". These seem to lack it:" if lacking else "."
+        print(f"The object is in {len(report.members)} of the {len(files)} images{which}")
+        for file in lacking:
+            print(f"  {_one_line(file)}")
     print(f"Saved {_one_line(output)}")
-    cm.plot.save(cm.plot.contact_sheet(recognizer, images), sheet)
-    print(f"See where the parts landed in {_one_line(sheet)}")
+    print(f"See where the parts landed in {_one_line(saved['sheet'])}")
+
+
+@app.command()
+def discover(
+    images: Annotated[Path, typer.Argument(metavar="DIR", help="Images of anything.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FOLDER", help="A new or empty folder.")
+    ],
+    features: Features = None,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Find the categories in unlabelled images, each with a model, its images and a picture."""
+    from cmodel_jax.storage import write_atomically
+
+    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
+        raise InputError(f"{output}: is not a new or empty folder")
+    _check_output(output / "categories.json" if output.exists() else output)
+    found = cm.discover(images, seed=seed, features=features or "gradients")
+    output.mkdir(exist_ok=True)
+    categories = [
+        _save_with_sheet(each.recognizer, each.images, output / f"category-{k}.npz")
+        | {"p_value": each.p_value, "images": list(map(str, each.images))}
+        for k, each in enumerate(found.categories)
+    ]
+    text = json.dumps({"categories": categories, "left_out": list(map(str, found.left_out))})
+    write_atomically(output / "categories.json", lambda file: file.write(text.encode()))
+    lines = [f"  {len(each['images'])} images: {_one_line(each['sheet'])}" for each in categories]
+    lines = [
+        found.verdict,
+        *lines,
+        f"Saved the lists of images in {_one_line(output)}/categories.json",
+    ]
+    print(text if as_json else "\n".join(lines))
+
+
+@app.command()
+def merge(
+    models: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Models learned apart.")],
+    output: Output,
+) -> None:
+    """Join models into one mixture, whose components are numbered in the order given."""
+    _check_output(output)
+    cm.merge([cm.load(model) for model in models]).save(output)
+    print(f"Saved {_one_line(output)}")
 
 
 @app.command()
@@ -92,6 +158,12 @@ def detect(
         int | None, typer.Option(min=1, metavar="K", help="List the K best objects, however weak.")
     ] = None,
     draw: Annotated[Path | None, typer.Option(metavar="DIR", help="Save pictures here.")] = None,
+    masks: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Save the objects' masks here.")
+    ] = None,
+    responsibilities: Annotated[
+        bool, typer.Option("--responsibilities", help="Say which component each image shows.")
+    ] = False,
     angles: Angles = 1,
     scales: Scales = None,
     exhaustive: Exhaustive = False,
@@ -110,15 +182,15 @@ def detect(
             sources += list_images(path)
         except InputError as error:
             report(error)
-    if draw:
-        draw.mkdir(parents=True, exist_ok=True)
-    for record in recognizer.iter_detect(sources, top, report, angles=angles, scales=scales or [1]):
+    for folder in filter(None, (draw, masks)):
+        folder.mkdir(parents=True, exist_ok=True)
+    for record in recognizer.iter_detect(
+        sources, top, report, angles=angles, scales=scales or [1], responsibilities=responsibilities
+    ):
         file = Path(record["file"] or "")
-        boxes = "".join(
-            f"  {[round(edge) for edge in found['box']]}" for found in record["objects"]
-        )
-        line = f"{record['probability']:.3f}  {_one_line(file)}{boxes}"
-        print(json.dumps(record) if as_json else line, flush=True)
+        print(json.dumps(record) if as_json else _described(record), flush=True)
+        if masks:
+            cm.plot.save_mask(recognizer.mask(file, record), _unused(masks, file.stem))
         if draw:
             cm.plot.save(cm.plot.detection_figure(file, record), _unused(draw, file.stem))
     if errors:
@@ -175,12 +247,34 @@ def main() -> None:
         sys.exit(1)
 
 
+def _described(record: "Detection") -> str:
+    words = [f"{record['probability']:.3f}", _one_line(record["file"])]
+    if "component" in record:
+        words.append(
+            "undecided" if record["component"] is None else f"component {record['component']}"
+        )
+    if len(record["objects"]) > 1:
+        words.append(f"{len(record['objects'])} objects")
+    boxes = ([round(edge) for edge in found["box"]] for found in record["objects"])
+    return "  ".join([*words, *map(str, boxes)])
+
+
+def _sheet_of(model: Path) -> Path:
+    return model.parent / f"{model.name.removesuffix('.npz')}.npz.png"
+
+
+def _save_with_sheet(recognizer: "cm.Recognizer", images: list, path: Path) -> dict[str, Any]:
+    recognizer.save(path)
+    cm.plot.save(cm.plot.contact_sheet(recognizer, images), _sheet_of(path))
+    return {"model": str(path), "sheet": str(_sheet_of(path))}
+
+
 def _load_recognizer(path: Path, exhaustive: bool) -> "cm.Recognizer":
     recognizer = cm.load(path)
     if not isinstance(recognizer, cm.Recognizer):
         raise InputError(f"{path}: this model is for points, not images")
     if exhaustive and (recognizer := getattr(recognizer, "exhaustive", None)) is None:
-        raise InputError(f"{path}: --exhaustive needs a model of the method star, not oriented")
+        raise InputError(f"{path}: --exhaustive needs one model of the method star, not oriented")
     return recognizer
 
 

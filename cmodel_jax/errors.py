@@ -11,3 +11,7 @@ class ConvergenceWarning(UserWarning):
 
 class EstimateWarning(UserWarning):
     """Some log ratios could not be certified. `Constellation.evidence` says how good they are."""
+
+
+class NothingLearnedWarning(UserWarning):
+    """Held-out images did not score clearly above chance. `Recognizer.report` has the test."""

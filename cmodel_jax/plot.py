@@ -10,14 +10,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle, Ellipse, Rectangle
 from numpy.typing import ArrayLike
+from PIL import Image
 
 from cmodel_jax.metrics import Roc
 from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import Constellation
+from cmodel_jax.model.mixture import Mixture
 from cmodel_jax.model.shape import NormalShape
 from cmodel_jax.recognizers.base import Recognizer
 from cmodel_jax.recognizers.dense import DenseRecognizer
 from cmodel_jax.recognizers.exhaustive import ExhaustiveRecognizer
+from cmodel_jax.recognizers.mixed import MixedRecognizer
 from cmodel_jax.recognizers.records import Detection
 from cmodel_jax.recognizers.regions import RegionRecognizer
 from cmodel_jax.recognizers.soft import SoftRecognizer
@@ -28,6 +31,7 @@ from cmodel_jax.vision.images import list_images, read_image
 _MARKERS = "osDv^<>p"
 _DISPLAY_SIDE = 1000
 _DRAWS = 40
+_PANELS = 5  # in a row
 
 
 def vocabulary(
@@ -55,6 +59,7 @@ def parts(model: Constellation | Recognizer, ax: Axes | None = None) -> Axes:
     A recognizer's parts show their templates, or it is drawn as its first `view`. Past two
     dimensions, the first two are drawn. A dotted circle is a posed part's scale.
     """
+    require(not isinstance(model, Mixture | MixedRecognizer), "draw a mixture with `summary`")
     if isinstance(model, DenseRecognizer):
         return view(model, 0, ax)
     ax = _axes(ax)
@@ -116,6 +121,19 @@ def view(recognizer: DenseRecognizer, component: int = 0, ax: Axes | None = None
             )
     ax.legend(fontsize="small", ncols=3, loc="upper center", bbox_to_anchor=(0.5, 0))
     ax.set_title(f"View {component}: parts, with one standard deviation")
+    ax.set_axis_off()
+    return ax
+
+
+def outline(recognizer: Recognizer, component: int = 0, ax: Axes | None = None) -> Axes:
+    """A component's foreground probability, and the parts that anchor it."""
+    own = recognizer.outlines[component] if recognizer.outlines else None
+    require(own, f"component {component} has no outline: it was not seen in training")
+    assert own
+    ax = _axes(ax)
+    ax.imshow(np.asarray(own.probability), cmap="gray", vmin=0, vmax=1)
+    ax.plot(*np.asarray(own.anchors).T[::-1], **_style(0), ms=4)
+    ax.set_title(f"Component {component}: foreground probability")
     ax.set_axis_off()
     return ax
 
@@ -185,19 +203,15 @@ def history(objectives: ArrayLike, ax: Axes | None = None) -> Axes:
 
 def summary(model: Any, curve: Roc | None = None, examples: Sequence = ()) -> Figure:
     """A model, recognizer or posterior, with a ROC curve and (image, record) pairs if given."""
-    is_posterior = not isinstance(model, Constellation | Recognizer)
-    panels: list[tuple] = [(uncertainty if is_posterior else parts, model)]
-    if isinstance(model, DenseRecognizer):
-        panels = [(view, model, component) for component in range(len(model.views))]
-    if isinstance(model, SparseRecognizer | SoftRecognizer):
-        panels.insert(0, (vocabulary, model.detector.vocabulary, model.detector.chosen))
+    panels = _panels(model)
     if isinstance(model, Recognizer):
         panels.append((history, model.history))
     if curve is not None:
         panels.append((roc, curve))
-    rows = [panels, [(detections, *example) for example in examples]][: 1 + bool(examples)]
-    heights = [4.5, 2.2][: len(rows)]
-    figure = Figure(figsize=(4.2 * len(panels), sum(heights)), layout="constrained")
+    rows = [panels[i : i + _PANELS] for i in range(0, len(panels), _PANELS)]
+    heights = [4.5] * len(rows) + [2.2] * bool(examples)
+    rows += [[(detections, *example) for example in examples]] * bool(examples)
+    figure = Figure(figsize=(4.2 * len(rows[0]), sum(heights)), layout="constrained")
     strips = figure.subfigures(len(rows), squeeze=False, height_ratios=heights)[:, 0]
     for strip, row in zip(strips, rows, strict=True):
         for ax, (draw, *arguments) in zip(
@@ -264,6 +278,27 @@ def save(figure: Figure, path: str | Path) -> None:
     """Write a figure. An earlier file is replaced only by a complete one."""
     ending = picture_format(path)
     write_atomically(path, lambda file: figure.savefig(file, format=ending))
+
+
+def save_mask(labels: np.ndarray, path: str | Path) -> None:
+    """Write what `Recognizer.mask` gives as a PNG: white on any object, and black elsewhere."""
+    picture = Image.fromarray(np.uint8(255) * (labels > 0))
+    write_atomically(path, lambda file: picture.save(file, "png"))
+
+
+def _panels(model: Any) -> list[tuple]:
+    """Each is a function that draws, and its arguments."""
+    if isinstance(model, Mixture | MixedRecognizer):
+        members = model.components if isinstance(model, Mixture) else model.members
+        panels = [panel for member in members for panel in _panels(member)]
+    elif isinstance(model, DenseRecognizer):
+        panels = [(view, model, component) for component in range(len(model.views))]
+    elif isinstance(model, SparseRecognizer | SoftRecognizer):
+        panels = [(vocabulary, model.detector.vocabulary, model.detector.chosen), (parts, model)]
+    else:
+        panels = [(parts if isinstance(model, Constellation | Recognizer) else uncertainty, model)]
+    outlines = enumerate(getattr(model, "outlines", ()))
+    return panels + [(outline, model, component) for component, own in outlines if own]
 
 
 def _origin(model: Constellation) -> np.ndarray:

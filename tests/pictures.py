@@ -2,9 +2,10 @@
 
 import numpy as np
 from skimage import data
-from skimage.transform import rescale
+from skimage.transform import rescale, resize
 
 OBJECT = rescale(data.camera()[80:200, 170:290] / 255, 0.35, anti_aliasing=True)
+OTHER = resize(data.astronaut()[30:190, 140:300, 0], OBJECT.shape)
 SIDE = len(OBJECT)
 
 

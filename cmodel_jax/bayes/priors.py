@@ -34,6 +34,7 @@ class Priors:
     presence : (F,) probabilities, a Dirichlet over the flattened table, or a (2,)*F table
     clutter : (T,) mean counts in the model's area, which for a new fit is the scenes' mean
     part_mean, part_std, clutter_mean, clutter_std : of Gaussian attributes
+    weights, share : of a mixture, in `cm.fit`: a Dirichlet and a Beta. Components share the rest
     others : the arrays of your own components, by their fields' names
     """
 

@@ -19,7 +19,7 @@ from cmodel_jax.bayes.priors import Priors
 from cmodel_jax.inference.exact import Exact
 from cmodel_jax.inference.plan import MAX_CELLS
 from cmodel_jax.inference.xla import einsum, wide_jit
-from cmodel_jax.learning import em
+from cmodel_jax.learning.expectation import log_probs
 from cmodel_jax.learning.fitting import fit
 from cmodel_jax.model import planning
 from cmodel_jax.model.choice import Method, choose_method
@@ -139,8 +139,8 @@ def _plan(
 
 def _log_probs(model: Constellation, method: Any, data: Data) -> Float[Array, "shares I"]:
     if len(data.counts) == 1:
-        return em.log_probs(model, method, jax.tree.map(lambda leaf: leaf[0], data))[None]
-    return jax.lax.map(lambda share: em.log_probs(model, method, share), data)
+        return log_probs(model, method, jax.tree.map(lambda leaf: leaf[0], data))[None]
+    return jax.lax.map(lambda share: log_probs(model, method, share), data)
 
 
 @jax.jit

@@ -13,8 +13,9 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from cmodel_jax.inference.exact import Exact
-from cmodel_jax.inference.potentials import Evidence, Gaussian, Potentials
-from cmodel_jax.inference.xla import einsum, is_traced, wide_jit
+from cmodel_jax.inference.potentials import Evidence, Potentials
+from cmodel_jax.inference.xla import is_traced
+from cmodel_jax.learning.expectation import batch_statistics, log_likelihood
 from cmodel_jax.learning.gradient import ascend
 from cmodel_jax.learning.weak_priors import WEAK_PRIORS, WeakPriors
 from cmodel_jax.model.choice import Method
@@ -138,45 +139,3 @@ def iterate(
         (state, history, jnp.zeros((), int)),
     )
     return state, history
-
-
-def log_probs(model: Constellation, method: Any, data: Data) -> Float[Array, "I"]:
-    """Of each scene, and 0 for padding."""
-    log_ratio = method.evidence(model.potentials(data), data.plan).log_ratio
-    return (log_ratio + model.clutter_log_prob(data)) * data.scene_weight
-
-
-def log_likelihood(model: Constellation, method: Any, data: Data) -> Array:
-    return log_probs(model, method, data).sum()
-
-
-@wide_jit
-def batch_statistics(model: Constellation, method: Any, data: Data) -> Statistics:
-    """One batch's statistics, read off the gradient of log R."""
-
-    def log_ratio(potentials: Potentials) -> tuple[Array, Evidence]:
-        found = method.evidence(potentials, data.plan)
-        return found.log_ratio, found
-
-    potentials = model.potentials(data)
-    _, pull_back, found = jax.vjp(log_ratio, potentials, has_aux=True)
-    (gradient,) = pull_back(data.scene_weight)
-    residual = scatter = None
-    if isinstance(potentials.geometry, Gaussian):
-        # Fisher's identity, solved for the moments. It accounts for missing parts and translation.
-        mean, cov = potentials.geometry.mean, potentials.geometry.cov
-        residual = einsum("ab,b->a", cov, gradient.geometry.mean.ravel()).reshape(mean.shape)
-        excess = einsum("ab,bc,cd->ad", cov, gradient.geometry.cov, cov)
-        scatter = data.scene_weight.sum() * cov + excess + excess.T
-    return Statistics(
-        scenes=data.scene_weight.sum(),
-        seen=gradient.presence[:, 1],
-        patterns=None if gradient.patterns is None else gradient.patterns.sum(0),
-        residual=residual,
-        scatter=scatter,
-        totals=tuple(component.totals(data, gradient.unary) for component in model.components),
-        estimated=(~found.certified * data.scene_weight).sum(),
-        log_prob=(found.log_ratio + model.clutter_log_prob(data)) * data.scene_weight,
-        scale=data.scale,
-        part_types=model.part_types,
-    )

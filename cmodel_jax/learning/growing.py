@@ -8,8 +8,8 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from cmodel_jax.learning.alignment import Offsets, Peak
-from cmodel_jax.learning.fitting import FitResult, fit
-from cmodel_jax.learning.runs import plans_for_learning
+from cmodel_jax.learning.fitting import fit
+from cmodel_jax.learning.runs import FitResult, plans_for_learning
 from cmodel_jax.model import queries
 from cmodel_jax.model.attributes import GaussianAttributes
 from cmodel_jax.model.component import require

@@ -1,8 +1,9 @@
 """Drive runs of EM: several in one compiled loop, or one at a time over batches and devices."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -11,19 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
+from cmodel_jax.errors import ConvergenceWarning
 from cmodel_jax.inference.exact import Exact
 from cmodel_jax.inference.plan import MAX_CELLS
 from cmodel_jax.inference.pruned import Search
 from cmodel_jax.inference.xla import wide_jit
 from cmodel_jax.learning import em
 from cmodel_jax.learning.checkpoint import Checkpoint
+from cmodel_jax.learning.expectation import MixtureData, log_likelihood
 from cmodel_jax.learning.gradient import ascend_on_host
 from cmodel_jax.learning.weak_priors import WEAK_PRIORS, WeakPriors
 from cmodel_jax.model.choice import Method, choose_method, exact_work, part_counts
 from cmodel_jax.model.component import as_floats, require
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import Data, lay_out
-from cmodel_jax.model.planning import PlannedScenes, plan_each
+from cmodel_jax.model.mixture import Mixture
+from cmodel_jax.model.planning import PlannedScenes, each_batch, plan, plan_each
 from cmodel_jax.parallel import thread_map
 from cmodel_jax.progress import bar
 from cmodel_jax.scenes import Scenes
@@ -34,7 +38,7 @@ _LOOP_WORK = 1e9  # hypotheses: beyond this, a step is long enough to be driven 
 _ONE_SAMPLE = Search(budget=0, samples=1, lanes=64)
 
 _iterate_all = wide_jit(jax.vmap(em.iterate, in_axes=(0, None, None, None, None, None)))
-_value_and_grad = wide_jit(jax.value_and_grad(em.log_likelihood, allow_int=True))
+_value_and_grad = wide_jit(jax.value_and_grad(log_likelihood, allow_int=True))
 _prior_and_grad = jax.jit(
     jax.value_and_grad(lambda model, priors, scale: priors.log_prior(model, scale), allow_int=True)
 )
@@ -45,6 +49,26 @@ class Run(NamedTuple):
     history: Float[np.ndarray, "iterations"]
 
 
+class FitResult(NamedTuple):
+    """`history` is the objective at each iteration: the log likelihood plus the log prior."""
+
+    model: Any  # a Constellation or a Mixture
+    history: Float[np.ndarray, "iterations"]
+    converged: bool
+    estimated: bool  # whether the E-steps, and so `history`, were not certified to 0.01 a scene
+
+
+def result_of(run: Run, warn: bool = True) -> FitResult:
+    state, history = run
+    require(np.isfinite(history[-1]), "the model gives these scenes no finite likelihood")
+    if warn and not state.converged:
+        message = f"EM had not converged after {len(history)} iterations: raise max_iter or tol"
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
+    return FitResult(
+        jax.device_put(state.model), history, bool(state.converged), bool(state.estimated)
+    )
+
+
 def is_exact(model: Constellation, scenes: Scenes, method: Method, reuse: int) -> bool:
     return isinstance(choose_method(model, scenes, method, None, reuse), Exact)
 
@@ -53,6 +77,39 @@ def plans_for_learning(
     model: Constellation, scenes: Any, method: Method, reuse: int
 ) -> Iterator[PlannedScenes]:
     return (planned for _, planned in plan_each(model, scenes, method, _ONE_SAMPLE, reuse))
+
+
+def _plans(model: Any, scenes: Any, method: Method, reuse: int) -> Iterator[PlannedScenes]:
+    """A mixture's components are planned apart, and cut into the same shares."""
+    if not isinstance(model, Mixture):
+        yield from plans_for_learning(model, scenes, method, reuse)
+        return
+    layouts: list[Any] = [None] * len(model.components)
+    for batch in each_batch(scenes):
+        require(isinstance(batch, Scenes), "fit takes Scenes, not a plan")
+        jobs: list[Any] = [
+            (own, batch, choose_method(own, batch, method, _ONE_SAMPLE, reuse), None, previous)  # type: ignore[arg-type]
+            for own, previous in zip(model.components, layouts, strict=True)
+        ]
+        each = [plan(*job) for job in jobs]
+        while len(counts := {len(planned.sizes) for planned in each}) > 1:
+            each = [plan(*job, least=max(counts)) for job in jobs]  # type: ignore[misc]
+        layouts = [planned.layout for planned in each]
+        batches = tuple(map(MixtureData, zip(*(planned.batches for planned in each), strict=True)))
+        yield replace(each[0], method=tuple(planned.method for planned in each), batches=batches)  # type: ignore[arg-type]
+
+
+def _in_one_batch(model: Constellation, scenes: Any, method: Method, reuse: int) -> Data | None:
+    """If the sum is exact, and short enough for a compiled loop."""
+    if not isinstance(scenes, Scenes) or scenes.mesh is not None:
+        return None
+    counts = part_counts(model, scenes)
+    is_small = exact_work(model, scenes).sum() < _LOOP_WORK
+    is_small &= len(counts) << counts.shape[1] <= MAX_CELLS
+    if not (is_small and is_exact(model, scenes, method, reuse)):
+        return None
+    layout = lay_out([model.renumber(scenes)], model.part_types, reuse=reuse)
+    return model.plan(scenes, layout=layout).batches[0]
 
 
 @dataclass(frozen=True)
@@ -67,7 +124,7 @@ class Runner:
     @classmethod
     def of(
         cls,
-        model: Constellation,
+        model: Constellation | Mixture,
         scenes: Scenes | Iterable[Scenes],
         method: Method,
         tol: float,
@@ -76,16 +133,15 @@ class Runner:
         priors: WeakPriors,
     ) -> "Runner":
         """For models like this one, and about `reuse` steps in all."""
-        if isinstance(scenes, Scenes) and scenes.mesh is None:
-            counts = part_counts(model, scenes)
-            is_small = exact_work(model, scenes).sum() < _LOOP_WORK
-            is_small &= len(counts) << counts.shape[1] <= MAX_CELLS
-            if is_small and is_exact(model, scenes, method, reuse):
-                layout = lay_out([model.renumber(scenes)], model.part_types, reuse=reuse)
-                (data,) = model.plan(scenes, layout=layout).batches
-                return cls.in_one_program(data, tol, Exact(), saved, priors)
+        if isinstance(model, Mixture):
+            each: Any = tuple(_in_one_batch(c, scenes, method, reuse) for c in model.components)
+            if all(data is not None for data in each):
+                sums = (Exact(),) * len(each)
+                return cls.in_one_program(MixtureData(each), tol, sums, saved, priors)
+        elif (data := _in_one_batch(model, scenes, method, reuse)) is not None:
+            return cls.in_one_program(data, tol, Exact(), saved, priors)
 
-        plans = functools.partial(plans_for_learning, scenes=scenes, method=method, reuse=reuse)
+        plans = functools.partial(_plans, scenes=scenes, method=method, reuse=reuse)
 
         def iterate(runs: list[Run], _: int) -> list[Run]:
             return [_step_on_host(run, plans, tol, priors) for run in runs]
@@ -95,9 +151,9 @@ class Runner:
     @classmethod
     def in_one_program(
         cls,
-        data: Data,
+        data: Data | MixtureData,
         tol: float,
-        method: Exact | em.Known,
+        method: Exact | em.Known | tuple[Exact, ...],
         saved: Checkpoint | None = None,
         priors: WeakPriors = WEAK_PRIORS,
     ) -> "Runner":
@@ -116,11 +172,11 @@ class Runner:
 
         return cls(iterate, len(data.counts), True, saved)
 
-    def begin(self, models: Sequence[Constellation]) -> list[Run]:
+    def begin(self, models: Sequence[Any]) -> list[Run]:
         models = jax.tree.map(lambda a: as_floats(a) if eqx.is_inexact_array(a) else a, models)
         return [Run(jax.device_get(em.start(model, self.scenes)), np.zeros(0)) for model in models]
 
-    def finish(self, models: Sequence[Constellation], max_iter: int) -> Run:
+    def finish(self, models: Sequence[Any], max_iter: int) -> Run:
         return self.advance(self.begin(models), max_iter, "all")[0]
 
     def advance(self, runs: list[Run], length: int, name: str) -> list[Run]:

@@ -1,19 +1,27 @@
 """Choose which types become parts (section 6.3.4 of the thesis)."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
+from scipy.special import logsumexp
 
 from cmodel_jax.learning.em import CHUNK
-from cmodel_jax.learning.trials import Criterion, Trial, Trials, clutter_of
+from cmodel_jax.learning.fitting import fit
+from cmodel_jax.learning.trials import Criterion, Trial, Trials, clutter_of, smooth_auc
+from cmodel_jax.model.assignment import MAX_COMPONENTS
 from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import data_without_plan
+from cmodel_jax.model.mixture import Mixture, among_clutter_of
 from cmodel_jax.progress import bar
 from cmodel_jax.scenes import Scenes
+
+if TYPE_CHECKING:
+    from cmodel_jax.bayes.priors import Priors
 
 Strategy = Literal["best-individual", "forward", "add-one-take-one", "floating"]
 Evaluate = Callable[[Sequence[tuple[int, ...]], Trial], list[Trial]]
@@ -22,9 +30,9 @@ _MAX_SWEEPS = 2  # of add-one-take-one over all parts
 
 
 class Selection(NamedTuple):
-    """The chosen types are `model.part_types`."""
+    """The chosen types are `model.part_types`, or those of each of its components."""
 
-    model: Constellation
+    model: Constellation | Mixture
     score: float  # the smoothed validation AUC, or 1 - E_opt
 
 
@@ -34,6 +42,7 @@ def select_parts(
     parts: int,
     *,
     key: PRNGKeyArray,
+    components: int = 1,
     strategy: Strategy = "add-one-take-one",
     criterion: Criterion = "auc",
     validation: Scenes | None = None,
@@ -46,6 +55,7 @@ def select_parts(
 
     Parameters
     ----------
+    components : of a mixture. Each chooses in the scenes that the others leave unexplained (8.3.3)
     criterion : the area under the ROC curve of `validation` against `background`, or E_opt
     validation : scenes with the object; by default "auc" holds out a random third of `scenes`
     shortlist : only this many types, those that do best alone, are tried together
@@ -53,6 +63,8 @@ def select_parts(
     """
     require(len(scenes) > 1 and len(background), "selection needs two scenes and a background")
     require(validation is None or len(validation), "there are no validation scenes")
+    require(components in range(1, MAX_COMPONENTS + 1), f"components is 1 to {MAX_COMPONENTS}")
+    require(components == 1 or criterion == "auc", "a mixture's parts are chosen by 'auc'")
     if validation is None and criterion == "auc":
         held_out = np.asarray(jax.random.permutation(key, len(scenes))) % 3 == 0
         scenes, validation = scenes[~held_out], scenes[held_out]
@@ -63,13 +75,56 @@ def select_parts(
         joined.__getitem__, np.split(np.arange(stops[-1]), stops[:2])
     )
     trials = Trials(scenes, validation, background, parts, criterion, min_distance, key)
-    chosen = search(trials, strategy, shortlist)
+    chosen = [search(trials, strategy, shortlist)]
+    if components == 1:
+        return Selection(_in_pool(chosen[0], background, joined), chosen[0].score)
 
-    data = data_without_plan(background, chosen.types, joined.n_types)
+    known = np.zeros((0, len(joined)))
+    while len(chosen) < components:
+        ratios = _in_pool(chosen[-1], background, joined).log_ratio(joined)
+        known = np.vstack([known, ratios])
+        *positive, negative = np.split(logsumexp(known, 0), stops[:2])
+        left = (_unexplained(each, negative, components) for each in positive)
+        chosen.append(search(trials.among(*left), strategy, shortlist))
+    mixture = fit_together(chosen, scenes, background)
+    _, positive, negative = np.split(np.asarray(mixture.log_ratio(joined)), stops[:2])
+    return Selection(mixture, smooth_auc(positive, negative))
+
+
+def fit_together(
+    chosen: Sequence[Trial], scenes: Scenes, background: Scenes, priors: "Priors | None" = None
+) -> Mixture:
+    """EM on the mixture of these choices. Its clutter is then the background's."""
+    joined = Scenes.concatenate([scenes, background])
+    start = Mixture([_in_pool(trial, background, joined) for trial in chosen])
+    fitted = fit(scenes, init=start, priors=priors, tol=1e-3).model
+    first = start.components[0]
+    return replace(fitted, components=[among_clutter_of(each, first) for each in fitted.components])
+
+
+def refitted_together(
+    chosen: Sequence[Trial], scenes: Scenes, background: Scenes, priors: "Priors | None"
+) -> list[Trial]:
+    """The trials, with the shapes and presences that `fit_together` gives them."""
+    fitted = fit_together(chosen, scenes, background, priors).components
+    return [
+        trial._replace(model=replace(trial.model, shape=own.shape, presence=own.presence))
+        for trial, own in zip(chosen, fitted, strict=True)
+    ]
+
+
+def _in_pool(chosen: Trial, background: Scenes, pool: Scenes) -> Constellation:
+    """The trial's model, for scenes with all the types."""
+    data = data_without_plan(background, chosen.types, pool.n_types)
     clutter, attributes = clutter_of(chosen.model, data)
     shape, presence = chosen.model.shape, chosen.model.presence
-    model = Constellation(chosen.types, shape, presence, clutter, attributes, joined.type_names)
-    return Selection(model, chosen.score)
+    return Constellation(chosen.types, shape, presence, clutter, attributes, pool.type_names)
+
+
+def _unexplained(ratios: np.ndarray, negative: np.ndarray, components: int) -> np.ndarray:
+    """The scenes that score like background, and at least half of a component's even share."""
+    count = max((ratios < np.quantile(negative, 0.95)).sum(), len(ratios) // (2 * components), 2)
+    return np.sort(np.argsort(ratios)[:count])
 
 
 def search(

@@ -14,13 +14,19 @@ from cmodel_jax.model.clutter import PoissonClutter
 from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import Data
+from cmodel_jax.model.overdispersed import OverdispersedClutter
 from cmodel_jax.model.presence import IndependentPresence, JointPresence, Presence
 from cmodel_jax.model.shape import GaussianShape, Invariance, NormalShape
 from cmodel_jax.model.star import StarShape
 from cmodel_jax.scenes import Scenes, ranks
 
 Covariance = Literal["full", "diagonal", "star"]
+ClutterKind = Literal["poisson", "overdispersed"]
 
+_CLUTTERS: dict[str, type[PoissonClutter]] = {
+    "poisson": PoissonClutter,
+    "overdispersed": OverdispersedClutter,
+}
 _PRESENCE = 0.8
 _MAX_OFFSETS = 200_000  # per part, in the search for offsets that recur
 _MAX_ANCHORS = 64
@@ -34,11 +40,13 @@ class Family(NamedTuple):
     invariance: Invariance = "translation"
     presence: Literal["independent", "joint"] = "independent"
     covariance: Covariance = "full"
+    clutter: ClutterKind = "poisson"
 
     def start(self, mean: Float[Array, "F D"], cov: Array, data: Data) -> Constellation:
         """A model with this shape, whose other components say no more than the data's totals."""
         require(self.presence in ("independent", "joint"), "presence is 'independent' or 'joint'")
-        types, clutter = np.array(self.part_types), PoissonClutter.of_all_points(data)
+        require(self.clutter in _CLUTTERS, "clutter is 'poisson' or 'overdispersed'")
+        types, clutter = np.array(self.part_types), _CLUTTERS[self.clutter].of_all_points(data)
         counts = jnp.maximum(clutter.counts.at[types].add(-_PRESENCE), clutter.counts / 4)
         presence: Presence = IndependentPresence(jnp.full(len(types), _PRESENCE))
         if self.presence == "joint":
@@ -54,6 +62,14 @@ class Family(NamedTuple):
             GaussianAttributes.of_types(data, types) if data.attributes.shape[1] else None,
             self.type_names,
         )
+
+    def parameter_count(self, scenes: Scenes) -> int:
+        """Of the shape, the presence and the parts' attributes."""
+        parts = len(self.part_types)
+        means = (parts - (self.invariance == "translation")) * scenes.dims
+        spreads = means * (means + 1) // 2 if self.covariance == "full" else means
+        presence = 2**parts - 1 if self.presence == "joint" else parts
+        return means + spreads + presence + 2 * parts * scenes.attributes.shape[1]
 
     def shape(self, mean: Any, cov: Any) -> NormalShape:
         """This family's kind of shape, from a full covariance. A star's landmark is part 0."""

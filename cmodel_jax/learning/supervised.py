@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from cmodel_jax.learning.em import Known
-from cmodel_jax.learning.fitting import FitResult, from_unit_spread, result_of, to_unit_spread
-from cmodel_jax.learning.runs import Runner
+from cmodel_jax.learning.runs import FitResult, Runner, result_of
 from cmodel_jax.learning.starts import Covariance, Family
+from cmodel_jax.learning.units import from_unit_spread, to_unit_spread
 from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import number_parts
 from cmodel_jax.model.data import data_without_plan

@@ -1,5 +1,6 @@
 """Fit and score many choices of parts together, with one compiled program."""
 
+import copy
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -94,6 +95,13 @@ class Trials:
             return self._evaluate(batch, parent, iterations)
 
         return [trial for batch in thread_map(evaluate, batches) for trial in batch]
+
+    def among(self, train: np.ndarray, validation: np.ndarray) -> "Trials":
+        """On these of the scenes with the object, and with the same compiled code."""
+        some = copy.copy(self)
+        some.train, some.n_positive = self.train[train], len(validation)
+        some.test = self.test[np.append(validation, np.arange(self.n_positive, len(self.test)))]
+        return some
 
     def _evaluate(
         self, choices: Sequence[tuple[int, ...]], parent: Trial | None, iterations: int

@@ -2,8 +2,12 @@
 
 import importlib
 import inspect
+import warnings
 from typing import TYPE_CHECKING, Any
 
+from cmodel_jax.errors import NothingLearnedWarning
+from cmodel_jax.methods.outlines import with_outlines
+from cmodel_jax.model.assignment import MAX_COMPONENTS
 from cmodel_jax.model.component import require
 from cmodel_jax.recognizers.base import Recognizer
 from cmodel_jax.vision.images import list_images
@@ -26,7 +30,9 @@ def learn(
     priors: "Priors | None" = None,
     **options: Any,
 ) -> Recognizer:
-    """Learn an object from images that show it somewhere.
+    """Learn an object from images that show it somewhere, or some of which do.
+
+    The result's `report` says which do, and whether held-out images bear the model out.
 
     Parameters
     ----------
@@ -44,8 +50,13 @@ def learn(
     for name in options:
         known = name in inspect.signature(recipe).parameters
         require(known, f"the method {method} has no option {name!r}")
+    fits = components is None or components in range(1, MAX_COMPONENTS + 1)
+    require(fits, f"a model takes 1 to {MAX_COMPONENTS} components, not {components}")
     sources = list_images(images)
     require(sources, "there are no images of the object")
     background_sources = [] if background is None else list_images(background)
     require(background is None or background_sources, "there are no background images")
-    return recipe(sources, background_sources, seed=seed, priors=priors, **options)
+    recognizer = recipe(sources, background_sources, seed=seed, priors=priors, **options)
+    if recognizer.report.learned is False:
+        warnings.warn(recognizer.report.verdict, NothingLearnedWarning, stacklevel=2)
+    return with_outlines(recognizer, [sources[i] for i in recognizer.report.members])

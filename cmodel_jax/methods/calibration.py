@@ -1,7 +1,13 @@
 """Hold images out of training, and turn log R on them into log odds."""
 
+import warnings
+from collections.abc import Sequence
+
 import numpy as np
 from jaxtyping import Bool, Int
+from PIL import Image
+
+from cmodel_jax.vision.duplicates import duplicate_groups
 
 _HELD_OUT = 0.2
 _FEWEST_GROUPS = 4
@@ -19,6 +25,22 @@ def hold_out(groups: Int[np.ndarray, "I"], rng: np.random.Generator) -> Bool[np.
         if held.sum() < wanted and held.sum() + sizes[group] <= 1.5 * wanted:
             held |= groups == group
     return held
+
+
+def set_aside(
+    images: Sequence[np.ndarray], rng: np.random.Generator
+) -> tuple[Bool[np.ndarray, "I"], Int[np.ndarray, "T"]]:
+    """`hold_out` for gray images, with a warning if it can't, and one of each held-out shot."""
+    groups = duplicate_groups([Image.fromarray(image) for image in images])
+    held = hold_out(groups, rng)
+    if not held.any():
+        warnings.warn(NONE_HELD_OUT, stacklevel=2)
+    return held, one_of_each(groups, held)
+
+
+def one_of_each(groups: Int[np.ndarray, "I"], among: Bool[np.ndarray, "I"]) -> Int[np.ndarray, "G"]:
+    """The first image of each group that lies `among` these."""
+    return np.intersect1d(np.unique(groups, return_index=True)[1], np.flatnonzero(among))
 
 
 def log_odds_line(positive: np.ndarray, negative: np.ndarray) -> tuple[float, float]:

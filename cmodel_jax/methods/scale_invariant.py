@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
-from cmodel_jax.methods.posed.examples import gather
-from cmodel_jax.methods.posed.recipe import DIMENSIONS, MAX_SIDE, REGIONS, STEPS, Recipe
+from cmodel_jax.methods.kinds import kinds
+from cmodel_jax.methods.posed.examples import Examples, gather
+from cmodel_jax.methods.posed.recipe import DIMENSIONS, MAX_SIDE, REGIONS, STEPS, Recipe, Trained
 from cmodel_jax.methods.posed.training import Grower
 from cmodel_jax.model.posed import PosedShape
 from cmodel_jax.model.presence import IndependentPresence
-from cmodel_jax.recognizers.regions import RegionRecognizer, Summed
+from cmodel_jax.recognizers.base import Recognizer
+from cmodel_jax.recognizers.regions import Summed
 from cmodel_jax.vision.images import Source
 
 if TYPE_CHECKING:
@@ -36,7 +38,7 @@ def learn(
     oriented: bool = False,
     max_side: int = MAX_SIDE,
     steps: int = STEPS,
-) -> RegionRecognizer:
+) -> Recognizer:
     """Kadir-Brady regions, under a joint Gaussian of their places and scales. Any may be missing.
 
     Parameters
@@ -48,11 +50,16 @@ def learn(
     steps : of gradient descent on the error of classification, after EM; 0 leaves EM's model
     """
     recipe = Recipe("scale-invariant", steps, priors, np.random.default_rng(seed))
-    recipe.check(parts, MAX_PARTS, components)
+    recipe.check(parts, MAX_PARTS)
     settings = regions, dimensions, oriented, max_side
     examples = gather(images, background, ("kadir-brady",), recipe.rng, *settings)
-    star = Grower(examples, recipe.rng).star([0], parts)
-    return recipe.finish(recipe.train(joint_from(star), examples), max_side)
+
+    def trials(own: Examples) -> list[Trained]:
+        return [recipe.train(joint_from(Grower(own, recipe.rng).star([0], parts)), own)]
+
+    return recipe.recognizer(
+        examples, kinds(images, background, components, seed), trials, max_side
+    )
 
 
 def joint_from(star: Summed) -> Summed:

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cmodel_jax.methods.posed.examples import gather
+from cmodel_jax.methods.kinds import kinds
+from cmodel_jax.methods.posed.examples import Examples, gather
 from cmodel_jax.methods.posed.recipe import DIMENSIONS, MAX_SIDE, REGIONS, STEPS, Recipe, Trained
 from cmodel_jax.methods.posed.training import Grower
 from cmodel_jax.model.component import require
 from cmodel_jax.progress import track
-from cmodel_jax.recognizers.regions import RegionRecognizer
+from cmodel_jax.recognizers.base import Recognizer
 from cmodel_jax.vision.images import Source
 from cmodel_jax.vision.region_detector import OPERATORS
 
@@ -35,29 +36,31 @@ def learn(
     oriented: bool = False,
     max_side: int = MAX_SIDE,
     steps: int = STEPS,
-) -> RegionRecognizer:
+) -> Recognizer:
     """A star about a landmark that is always seen, on the regions of several detectors.
 
     Each combination of `detectors` is trained, and the best on held-out images is kept. The other
     options are those of `cmodel_jax.methods.scale_invariant.learn`.
     """
     recipe = Recipe("star", steps, priors, np.random.default_rng(seed))
-    recipe.check(parts, MAX_PARTS, components)
-    kinds = (detectors,) if isinstance(detectors, str) else tuple(dict.fromkeys(detectors))
+    recipe.check(parts, MAX_PARTS)
+    names = (detectors,) if isinstance(detectors, str) else tuple(dict.fromkeys(detectors))
     require(
-        kinds and OPERATORS.keys() >= set(kinds), f"detectors must be among {', '.join(OPERATORS)}"
+        names and OPERATORS.keys() >= set(names), f"detectors must be among {', '.join(OPERATORS)}"
     )
-    examples = gather(
-        images, background, kinds, recipe.rng, regions, dimensions, oriented, max_side
+    settings = regions, dimensions, oriented, max_side
+    examples = gather(images, background, names, recipe.rng, *settings)
+
+    def trials(own: Examples) -> list[Trained]:
+        grower = Grower(own, recipe.rng)
+        ranked = grower.types_by_landmark()
+        sizes = range(1, min(len(ranked), parts) + 1)
+        choices = [types for size in sizes for types in itertools.combinations(ranked, size)]
+        return [
+            recipe.train(grower.star(list(types), parts), own.of_types(types))
+            for types in track(choices, "Detectors", len(choices))
+        ]
+
+    return recipe.recognizer(
+        examples, kinds(images, background, components, seed), trials, max_side
     )
-    grower = Grower(examples, recipe.rng)
-    ranked = grower.types_by_landmark()
-
-    def trial(types: Sequence[int]) -> Trained:
-        return recipe.train(grower.star(list(types), parts), examples.of_types(types))
-
-    sizes = range(1, min(len(ranked), parts) + 1)
-    choices = [types for size in sizes for types in itertools.combinations(ranked, size)]
-    trials = sorted(map(trial, track(choices, "Detectors", len(choices))), key=lambda t: t.loss)
-    table = tuple((each.examples.detector.kinds, each.loss) for each in trials)
-    return recipe.finish(trials[0], max_side, table)

@@ -2,19 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import TYPE_CHECKING, Literal, get_args
 
 import jax
 import numpy as np
-from sklearn.linear_model import LogisticRegression
+from scipy.special import logsumexp
 
-from cmodel_jax.learning.selection import Strategy, search
+from cmodel_jax.learning.em import CHUNK
+from cmodel_jax.learning.selection import Strategy, refitted_together, search
 from cmodel_jax.learning.trials import Criterion, Trial, Trials
+from cmodel_jax.methods.calibration import line_after_joining, set_aside
+from cmodel_jax.methods.kinds import kinds
+from cmodel_jax.methods.membership import BACKGROUND, narrowed, report
 from cmodel_jax.methods.shape_space import in_shape_space
 from cmodel_jax.model.component import require
 from cmodel_jax.progress import map_with_bar
+from cmodel_jax.recognizers.base import Recognizer
+from cmodel_jax.recognizers.mixed import merge
 from cmodel_jax.recognizers.poses import check_scales
-from cmodel_jax.recognizers.soft import Approach, SoftRecognizer
+from cmodel_jax.recognizers.soft import Approach
 from cmodel_jax.recognizers.sparse import SparseRecognizer
 from cmodel_jax.scenes import Scenes
 from cmodel_jax.vision import correlation
@@ -58,7 +65,7 @@ def learn(
     matching: Literal["gray", "orientation"] = "gray",
     soft: bool = True,
     approach: Approach | None = None,
-) -> SparseRecognizer | SoftRecognizer:
+) -> Recognizer:
     """Chapters 6 and 7 of the thesis, keeping the detector's response as in section 9.7.
 
     EM sees each image at a slightly random size, and choices are validated on the originals and on
@@ -77,7 +84,6 @@ def learn(
     approach : "A1", "A2" or "A3" detects in shape space instead, as in 9.7.1
     """
     require(background, "the method weber needs background images")
-    require(components == 1, "the method weber has no mixtures: components must be 1")
     require(1 <= parts <= MAX_PARTS, f"the method weber takes 1 to {MAX_PARTS} parts, not {parts}")
     require(min(patch_sizes, default=0) >= 3, "patch_sizes must be at least 3")
     check_scales(scales)
@@ -87,10 +93,12 @@ def learn(
     require(not approach or parts >= 3, "a shape in shape space needs at least 3 parts")
     rng = np.random.default_rng(seed)
     gray = map_with_bar("Reading", lambda s: read_image(s, max_side).pixels, [*images, *background])
-    positives, negatives = gray[: len(images)], gray[len(images) :]
+    positives, others = gray[: len(images)], gray[len(images) :]
+    (held, tested), (held_others, checked) = (set_aside(each, rng) for each in (positives, others))
+    seen, negatives = list(compress(positives, ~held)), list(compress(others, ~held_others))
 
     by_level = [
-        _vocabulary([at_level(image, level) for image in positives], patch_sizes, high_pass, seed)
+        _vocabulary([at_level(image, level) for image in seen], patch_sizes, high_pass, seed)
         for level in range(levels)
     ]
     vocabulary = tuple(template for own in by_level for template in own)
@@ -125,17 +133,60 @@ def learn(
         detector.to_scenes(clutter, [image.shape for image in negatives]),
     )
     settings = criterion, _MIN_DISTANCE * max(patch_sizes), jax.random.key(seed)
-    trials = Trials(*sets, parts, *settings, priors)
-    if parts <= _SEARCHED_PARTS:
-        best = search(trials, strategy, _SHORTLIST)
-    else:
+    trials = smaller = Trials(*sets, parts, *settings, priors)
+    if parts > _SEARCHED_PARTS:
         smaller = Trials(*sets, _SEARCHED_PARTS, *settings, priors and priors.for_any_size())
-        best = search(smaller, strategy, _SHORTLIST, trials)
-    detector = replace(detector, chosen=best.types)
-    recognizer = SparseRecognizer(
-        "weber", max_side, *_calibrate(best), best.history, detector, best.model, tuple(scales)
+
+    def chosen(own: np.ndarray) -> Trial:
+        some = np.flatnonzero(own & ~held if (own & ~held).any() else own)
+        rows = some, np.append(some, some + len(positives))
+        return search(smaller.among(*rows), strategy, _SHORTLIST, trials.among(*rows))
+
+    def assembled(best: list[Trial], among: np.ndarray) -> list[SparseRecognizer]:
+        """Their scores are log R."""
+        if len(best) > 1:
+            best = refitted_together(best, sets[0][among], sets[2], priors)
+        common = "weber", max_side, 1.0, 0.0
+        return [
+            SparseRecognizer(
+                *common,
+                b.history,
+                replace(detector, chosen=b.types),
+                jax.device_put(b.model),
+                tuple(scales),
+            )
+            for b in best
+        ]
+
+    groups = kinds(images, background, components, seed)
+    best = list(map(chosen, groups))
+    members = assembled(best, ~held)
+    unseen = [others[i] for i in checked] or others
+    before = [np.array([each.score(side) for each in members]) for side in (positives, unseen)]
+    told = report(
+        logsumexp(before[0], 0), tested, logsumexp(before[1], 0)[: len(checked)], BACKGROUND
     )
-    return in_shape_space(recognizer, approach, positives, negatives) if approach else recognizer
+    if (fewer := narrowed(groups, told)) is not None:
+        groups, best = fewer, list(map(chosen, fewer))
+        members = assembled(best, groups.any(0) & ~held)
+        before = [np.array([each.score(side) for each in members]) for side in (positives, unseen)]
+
+    # Once they are scored, EM learns from the held-out images of the object too.
+    best = [
+        trials.among(*[np.flatnonzero(own)] * 2)([b.types], b, CHUNK)[0]
+        for b, own in zip(best, groups, strict=True)
+    ]
+    finished: list[Recognizer] = []
+    for member, own, *scores in zip(assembled(best, groups.any(0)), groups, *before, strict=True):
+        judged = scores[0][own & held if (own & held).any() else own]
+        blank = float(member.model.presence.log_table()[0])
+        slope, intercept = line_after_joining(judged, scores[1], member.score(unseen), blank)
+        member = replace(member, slope=slope, intercept=intercept)
+        own_images = list(compress(positives, own))
+        finished.append(
+            in_shape_space(member, approach, own_images, others) if approach else member
+        )
+    return replace(merge(finished) if len(finished) > 1 else finished[0], report=told)
 
 
 def _vocabulary(
@@ -151,14 +202,3 @@ def _vocabulary(
         least = round(_MIN_MEMBERS * len(images))
         templates.extend(cluster_patches(patches, _CLUSTERS, min_members=least, seed=seed))
     return templates
-
-
-def _calibrate(trial: Trial) -> tuple[float, float]:
-    """The line from log R to log odds, by logistic regression on the validation scenes."""
-    log_ratios = np.append(trial.positive, trial.negative).astype(float)
-    labels = np.arange(len(log_ratios)) < len(trial.positive)
-    line = LogisticRegression(class_weight="balanced").fit(log_ratios[:, None], labels)
-    # Even if nothing was learned, more evidence must rank higher, and none must not pass.
-    slope = max(float(line.coef_[0, 0]), 1e-3)
-    no_points = float(trial.model.presence.log_table()[0])
-    return slope, min(float(line.intercept_[0]), -slope * no_points - 1)

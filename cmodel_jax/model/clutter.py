@@ -19,7 +19,8 @@ from cmodel_jax.model.component import (
     concrete,
     require,
 )
-from cmodel_jax.model.data import Data, Scale
+from cmodel_jax.model.data import Data, Scale, data_without_plan
+from cmodel_jax.scenes import Scenes
 
 
 class Clutter(Component):
@@ -72,6 +73,12 @@ class PoissonClutter(Clutter):
         else:
             require(0 < float(area) < math.inf, "area must be positive")  # type: ignore[arg-type]
             self.log_area = as_floats(np.log(np.float64(area)))  # type: ignore[arg-type]
+
+    @classmethod
+    def of(cls, background: Scenes) -> "PoissonClutter":
+        """Measured on scenes without the object."""
+        require(len(background.points), "the background scenes have no points")
+        return cls.of_all_points(data_without_plan(background, ()))
 
     @classmethod
     def of_all_points(cls, data: Data) -> "PoissonClutter":

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from cmodel_jax import storage
 from cmodel_jax.inference.potentials import Evidence, Potentials
-from cmodel_jax.model import planning, queries
+from cmodel_jax.model import finding, planning, queries
 from cmodel_jax.model.attributes import Attributes, GaussianAttributes
 from cmodel_jax.model.choice import Method, choose_method
 from cmodel_jax.model.clutter import Clutter, PoissonClutter
@@ -146,6 +146,17 @@ class Constellation(eqx.Module):
     ) -> tuple[Int[np.ndarray, "I F"], Float[np.ndarray, "I F D"]]:
         """Only the `best` and `positions` of `infer`."""
         return queries.locate(self, scenes, self.plan(scenes, method, layout))
+
+    def find(
+        self, scenes: Scenes, threshold: float = 0.0, method: Method = "auto"
+    ) -> dict[str, np.ndarray]:
+        """Any number of objects in each scene, as a table with a row for each, best first.
+
+        The columns are `scene`, `score`, `component`, the centre `x0`, `x1`... and each part's
+        point `part0`, `part1`... (-1 if missing). The score is log R of the scene without the
+        points of better objects, and is above `threshold`.
+        """
+        return finding.find([self], np.ones(1), scenes, threshold, method)
 
     def sample(
         self, key: PRNGKeyArray, n: int, extent: Any, with_object: Any = True, origin: Any = 0.0

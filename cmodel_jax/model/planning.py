@@ -46,7 +46,7 @@ class PlannedScenes(eqx.Module):
     part_types: tuple[int, ...] = eqx.field(static=True)
     mesh: Mesh | None = eqx.field(static=True, default=None)
 
-    def map(self, function: Callable[..., Any], model: "Constellation") -> list[Any]:
+    def map(self, function: Callable[..., Any], model: Any) -> list[Any]:
         """The jitted `function(model, method, data)` for each share, in order."""
         if self.mesh is not None:
             run = functools.partial(on_mesh(function, self.mesh), model, self.method)
@@ -121,26 +121,27 @@ def plan(
     method: Sum,
     layout: Layout | None = None,
     previous: Layout | None = None,
+    least: int = 1,
 ) -> PlannedScenes:
-    """With this `layout`, or else one that is no smaller than `previous`."""
+    """With this `layout`, or else one no smaller than `previous`, and in `least` shares or more."""
     model.check_dims(scenes.dims)
     tiled, origin = isinstance(method, Exact), model.shape.origin
     previous = previous if previous and tiled == (not previous.choices) else None
     dtype = jax.dtypes.canonicalize_dtype(float)
     types = (model.part_types, model.type_names, model.clutter.n_types)
-    key = (types, origin, dtype, tiled, layout, previous)
+    key = (types, origin, dtype, tiled, layout, previous, least)
     if key not in scenes.plans:
         own = model.renumber(scenes.measured_in(1, origin) if origin else scenes)
         _check_precision(model, own, dtype)
         counts = part_counts(model, scenes)
         if tiled:
             check_size(counts, batched=True)
-            shares = _cut(own, MAX_CELLS >> len(model.part_types), 1)
+            shares = _cut(own, MAX_CELLS >> len(model.part_types), 1, least)
             layout = layout or lay_out(shares, model.part_types, previous)
         else:
             threads = WORKERS if jax.default_backend() == "cpu" and not layout else 1
             layout = layout or _scenewise_layout(own, counts, len(set(model.part_types)), previous)
-            shares = _cut(own, layout.scenes, threads)
+            shares = _cut(own, layout.scenes, threads, least)
         scenes.plans[key] = _pack_all(model, own, shares, layout), tuple(map(len, shares)), layout
     batches, sizes, used = scenes.plans[key]
     return PlannedScenes(method, batches, sizes, used, model.part_types, scenes.mesh)
@@ -160,10 +161,10 @@ def _scenewise_layout(
     return Layout((), capacity, capacity * points, width)
 
 
-def _cut(scenes: Scenes, capacity: int, threads: int) -> list[Scenes]:
+def _cut(scenes: Scenes, capacity: int, threads: int, least: int) -> list[Scenes]:
     """Nearly equal shares: as many for each device or, without a mesh, for each thread."""
     together = scenes.mesh.size if scenes.mesh else max(min(threads, len(scenes)), 1)
-    count = together * max(math.ceil(len(scenes) / capacity / together), 1)
+    count = max(together * max(math.ceil(len(scenes) / capacity / together), 1), least)
     cuts = np.linspace(0, len(scenes), count + 1).astype(int)
     return [scenes[a:b] for a, b in itertools.pairwise(cuts)] if count > 1 else [scenes]
 

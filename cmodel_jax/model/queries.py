@@ -48,12 +48,16 @@ def log_ratios(
     values, doubts = [], []
     for batch, planned in plan_each(model, scenes, method):
         found = _evidence_of(model, batch, planned, method)
-        clutter = planned.join(planned.map(_clutter_log_prob, model)) if with_clutter else 0
+        clutter = clutter_log_prob(model, planned) if with_clutter else 0
         values.append(found.log_ratio + clutter)
         doubts += [found.certified] if may_estimate(planned) else []
     if doubts:
         warn_of_estimates((~_joined(doubts)).sum())
     return jax.device_put(_joined(values))
+
+
+def clutter_log_prob(model: "Constellation", planned: PlannedScenes) -> Array:
+    return planned.join(planned.map(_clutter_log_prob, model))
 
 
 def marginals(

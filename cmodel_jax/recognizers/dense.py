@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float, UInt8
+from scipy.special import log_softmax
 
 from cmodel_jax.inference.xla import wide_jit
 from cmodel_jax.model.dense import DenseConstellation
@@ -30,6 +31,10 @@ class DenseRecognizer(Recognizer):
     top_zoom: float  # the search runs from this enlargement of the image down
     portraits: tuple[UInt8[np.ndarray, "H W"], ...]  # each view's training images, averaged
 
+    @property
+    def n_components(self) -> int:
+        return len(self.views)
+
     @functools.cached_property
     def _search(self) -> Search:
         return Search(self.views, self.features, self.clutter_mean)
@@ -47,7 +52,7 @@ class DenseRecognizer(Recognizer):
             if not wants_more(len(objects), self._score(hit.log_ratio), top):
                 break
             objects.append(self._object(image, pyramid, hit))
-        return score, objects
+        return score + log_softmax(self.slope * sweep.view_log_ratios), objects
 
     def _score(self, log_ratio: float) -> float:
         return self.slope * log_ratio + self.intercept

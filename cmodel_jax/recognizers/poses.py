@@ -6,13 +6,11 @@ import numpy as np
 from scipy.special import logsumexp
 
 from cmodel_jax.model.component import require
-from cmodel_jax.recognizers.records import FoundObject, Verdict, found_object, wants_more
+from cmodel_jax.recognizers.records import FoundObject, Verdict, each_once, found_object
 from cmodel_jax.vision.images import WorkingImage
 from cmodel_jax.vision.poses import Pose
 
 MAX_ANGLES = 360
-
-_OVERLAP = 0.3  # of the smaller box, past which two poses found one object
 
 
 def check_scales(scales: Sequence[float]) -> None:
@@ -37,15 +35,8 @@ def merged(
         for pose, (_, objects) in zip(poses, verdicts, strict=True)
         for found in objects
     ]
-    distinct: list[FoundObject] = []
-    for found in sorted(every, key=_weakness):
-        if same := next((better for better in distinct if _overlap(found, better)), None):
-            same["score"] = float(np.logaddexp(same["score"], found["score"]))
-        else:
-            distinct.append(found)
-    distinct.sort(key=_weakness)
-    kept = [found for k, found in enumerate(distinct) if wants_more(k, found["score"], top)]
-    return float(logsumexp([score for score, _ in verdicts])) - cost, kept
+    scores = logsumexp([score for score, _ in verdicts], 0) - cost
+    return scores, each_once(every, top)
 
 
 def _in_original(image: WorkingImage, pose: Pose, found: FoundObject, score: float) -> FoundObject:
@@ -64,13 +55,3 @@ def _in_original(image: WorkingImage, pose: Pose, found: FoundObject, score: flo
     present = np.array([part is not None for part in found["parts"]])
     box = np.array([centre - half, centre + half])
     return found_object(image.original_shape, score, box, points, present, found["component"])
-
-
-def _weakness(found: FoundObject) -> float:
-    return -found["score"]
-
-
-def _overlap(one: FoundObject, other: FoundObject) -> bool:
-    boxes = np.reshape([one["box"], other["box"]], (2, 2, 2))
-    shared = (boxes[:, 1].min(0) - boxes[:, 0].max(0)).clip(0).prod()
-    return bool(shared > _OVERLAP * np.ptp(boxes, axis=1).prod(1).min())

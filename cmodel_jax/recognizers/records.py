@@ -1,9 +1,11 @@
 """What a recognizer reports."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 from jaxtyping import Float
+
+_OVERLAP = 0.3  # of the smaller box, past which two searches found one object
 
 
 class FoundObject(TypedDict):
@@ -18,9 +20,13 @@ class Detection(TypedDict):
     score: float
     probability: float
     objects: list[FoundObject]
+    # If asked for: as in `Assignment`, with None for undecided.
+    responsibilities: NotRequired[list[float]]
+    component: NotRequired[int | None]
 
 
-Verdict = tuple[float, list[FoundObject]]  # an image's score and objects
+# An image's score and objects. With several components, the odds are split among them.
+Verdict = tuple[float | Float[np.ndarray, "K"], list[FoundObject]]
 
 
 def found_object(
@@ -45,3 +51,25 @@ def found_object(
 def wants_more(found: int, score: float, top: int | None) -> bool:
     """Whether to list one more object, of this score."""
     return bool(score > 0) if top is None else found < top
+
+
+def each_once(every: list[FoundObject], top: int | None) -> list[FoundObject]:
+    """From several searches of one image. The odds of those that found one object add up."""
+    distinct: list[FoundObject] = []
+    for found in sorted(every, key=_weakness):
+        if same := next((better for better in distinct if _overlap(found, better)), None):
+            same["score"] = float(np.logaddexp(same["score"], found["score"]))
+        else:
+            distinct.append(found)
+    distinct.sort(key=_weakness)
+    return [found for k, found in enumerate(distinct) if wants_more(k, found["score"], top)]
+
+
+def _weakness(found: FoundObject) -> float:
+    return -found["score"]
+
+
+def _overlap(one: FoundObject, other: FoundObject) -> bool:
+    boxes = np.reshape([one["box"], other["box"]], (2, 2, 2))
+    shared = (boxes[:, 1].min(0) - boxes[:, 0].max(0)).clip(0).prod()
+    return bool(shared > _OVERLAP * np.ptp(boxes, axis=1).prod(1).min())

@@ -37,6 +37,12 @@ class Sweep(NamedTuple):
         """With all views, places and sizes equally likely."""
         return _log_mean_exp(self.log_ratios)
 
+    @property
+    def view_log_ratios(self) -> Float[np.ndarray, "K"]:
+        """Given each view, mirrored or not."""
+        views = len(self.log_ratios) // 2
+        return np.array([_log_mean_exp(self.log_ratios[k::views]) for k in range(views)])
+
     def hits(self, overlap: float) -> Iterator[Hit]:
         """The best landmarks in turn. No two boxes share more than `overlap` of the smaller."""
         left = self.log_ratios.copy()

@@ -19,6 +19,11 @@ class Place(NamedTuple):
     centre: Float[np.ndarray, "2"]  # pixels from the image's corner
     mirrored: bool = False
 
+    def moved(self, shift: np.ndarray) -> "Place":
+        """By so many pixels of the model."""
+        step = shift * (1, -1 if self.mirrored else 1) / self.zoom
+        return self._replace(centre=self.centre + step)
+
 
 class Pyramid:
     """Levels of costly features are kept once computed."""
@@ -27,6 +32,10 @@ class Pyramid:
         self.image = Image.fromarray(np.rint(pixels.clip(0, 1) * 255).astype(np.uint8))
         self.shape, self.features = np.array(pixels.shape), features
         self._kept: dict[tuple[int, ...], np.ndarray] = {}
+
+    def upside_down(self) -> "Pyramid":
+        """A twin with the same textures and sizes, in which no upright object is left."""
+        return Pyramid(np.asarray(self.image)[::-1] / 255, self.features)
 
     def zooms(self, top: float) -> list[float]:
         """`top`, and smaller ones for as long as an object could fit."""

@@ -3,17 +3,13 @@
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from pictures import OBJECT, scenes
-from skimage import data
+from pictures import OTHER, scenes
 from skimage.measure import block_reduce
-from skimage.transform import resize
 
 import cmodel_jax as cm
 from cmodel_jax.methods.calibration import hold_out, log_odds_line
 
 pytestmark = [pytest.mark.xdist_group("recognizer"), pytest.mark.optimised]
-
-OTHER = resize(data.astronaut()[30:190, 140:300, 0], OBJECT.shape)
 
 
 def brightness(image):

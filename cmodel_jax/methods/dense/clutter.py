@@ -23,7 +23,8 @@ class Clutter(NamedTuple):
     whitening: dict[int, Float[np.ndarray, "S*S*C S*S*C"]]  # for each block size
 
 
-def measure(images: Sequence[Pyramid], zoom: float, rng: np.random.Generator) -> Clutter:
+def measure(images: Sequence[Pyramid], finest: float, rng: np.random.Generator) -> Clutter:
+    zoom = finest * (0.8 if images[0].features.is_cheap else 1)
     chosen = [images[i] for i in rng.permutation(len(images))[:_IMAGES]]
     levels, features = (
         list(thread_map(lambda image: image.level(image.zooms(zoom)[0]), chosen)),

@@ -55,10 +55,7 @@ def grow(
     if features.is_cheap:
         limits = np.sqrt(_AREA / extent.prod()), _LONGEST / extent.max()
         factor = min(*limits, most_zoom / median_zoom(places))
-    places = {
-        i: Place(zoom * factor, centre + shift * (1, -1 if flip else 1) * cell / zoom, flip)
-        for i, (zoom, centre, flip) in places.items()
-    }
+    places = {i: at.moved(shift * cell)._replace(zoom=at.zoom * factor) for i, at in places.items()}
     extent *= factor
     count = parts or int(
         _PART_COUNTS[np.abs(_PART_COUNTS - extent.prod() / _CELLS_A_PART).argmin()]

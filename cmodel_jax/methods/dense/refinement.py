@@ -56,15 +56,25 @@ class _Batch(NamedTuple):
     grids: Grid
     weights: list[Float[np.ndarray, "B F"]]  # of each view's parts
     signs: Float[np.ndarray, "B"]  # 1 for the object, -1 for clutter
+    owners: Float[np.ndarray, "B K"]  # 1 for a view that must beat the others
 
 
 class Refiner:
-    """Stochastic gradient descent on windows. `views` is the current model."""
+    """Stochastic gradient descent on windows. `views` is the current model.
 
-    def __init__(self, views: Views, clutter: Clutter, priors: PartPriors, images: int) -> None:
-        self.start = self.views = views
+    `rivals` also learn to tell their own objects from each other's.
+    """
+
+    def __init__(
+        self, views: Views, clutter: Clutter, priors: PartPriors, images: int, rivals: bool = False
+    ) -> None:
+        self.start, self.rivals = views, rivals
         self.clutter, self.priors, self.images = clutter, priors, images
         self.whitening = jax.device_put(clutter.whitening)
+        self.reset()
+
+    def reset(self) -> None:
+        self.views = self.start
         self.negatives: list[Example] = []
         self.history: list[float] = []
 
@@ -111,7 +121,7 @@ class Refiner:
         size: np.ndarray,
         rng: np.random.Generator,
     ) -> _Batch:
-        def jittered(examples: Sequence[Example]) -> Grid:
+        def jittered(examples: Sequence[Example]) -> tuple[Grid, int]:
             image, hit = examples[int(rng.integers(len(examples)))]
             place = hit.place
             centre = place.centre + rng.uniform(-_SHIFT, _SHIFT, 2) / place.zoom
@@ -119,13 +129,18 @@ class Refiner:
                 [1, -1]
             )
             moved = place._replace(centre=centre)
-            return window(image, moved, size, self.clutter.mean, np.exp(stretch))
+            return window(image, moved, size, self.clutter.mean, np.exp(stretch)), hit.view
 
         signs = np.repeat(np.array([1, -1], np.float32), _HALF_BATCH // 2)
-        grids = [jittered(positives if sign > 0 else negatives) for sign in signs]
+        grids, chosen = zip(
+            *(jittered(positives if sign > 0 else negatives) for sign in signs), strict=True
+        )
+        owners = np.eye(len(self.views), dtype="f")[list(chosen)] * (signs[:, None] > 0)
         kept = [rng.random((_HALF_BATCH, len(view.blocks))) > _DROPPED for view in self.views]
         weights = [each / np.float32(1 - _DROPPED) for each in kept]
-        return _Batch(Grid(*map(np.array, zip(*grids, strict=True))), weights, signs)
+        return _Batch(
+            Grid(*map(np.array, zip(*grids, strict=True))), weights, signs, owners * self.rivals
+        )
 
 
 @functools.partial(wide_jit, static_argnums=3)
@@ -133,13 +148,15 @@ def _gradient(views: Views, threshold: Array, batch: _Batch, stride: int) -> tup
     nearby = jnp.arange(1.0 - 3 * stride, 3 * stride, stride)
     rows, columns = (side // 2 + nearby for side in batch.grids.inside.shape[1:])
 
-    def log_ratio(views: Views, grid: Grid, weights: Any) -> Array:
+    def log_ratios(views: Views, grid: Grid, weights: Any) -> Array:
         terms = zip(weights, log_terms(views, grid, rows, columns), strict=True)
-        return jax.nn.logsumexp(jnp.stack([einsum("f,frc->rc", *each) for each in terms]))
+        return jax.nn.logsumexp(jnp.stack([einsum("f,frc->rc", *each) for each in terms]), (1, 2))
 
     def loss(views: Views, threshold: Array) -> Array:
-        ratios = jax.vmap(log_ratio, (None, 0, 0))(views, batch.grids, batch.weights)
-        return jax.nn.softplus(-batch.signs * _SLOPE * (ratios - threshold)).sum()
+        each = jax.vmap(log_ratios, (None, 0, 0))(views, batch.grids, batch.weights)
+        margins = batch.signs * _SLOPE * (jax.nn.logsumexp(each, 1) - threshold)
+        confusion = -batch.owners * jax.nn.log_softmax(_SLOPE * each)
+        return jax.nn.softplus(-margins).sum() + confusion.sum()
 
     return jax.value_and_grad(loss, (0, 1))(views, threshold)
 

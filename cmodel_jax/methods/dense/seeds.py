@@ -59,8 +59,11 @@ class SeedFinder:
         self.projection = jax.device_put(whitening(maps, self.side, _RIDGE, rng)[:, :_DIMENSIONS])
         self.negatives = list(thread_map(self._describe, levels))
 
-    def find(self, images: Sequence[Pyramid], among: np.ndarray) -> list[Seed]:
-        """Try random patches, and sharpen the best by averaging their matches."""
+    def find(self, images: Sequence[Pyramid], among: np.ndarray, share: float = 1) -> list[Seed]:
+        """Try random patches, and sharpen the best by averaging their matches.
+
+        About this `share` of the images is taken to hold one object.
+        """
         among = self.rng.permutation(among)[:_POSITIVES]
         own = map_with_bar(
             "Finding a seed", lambda i: self._describe(self._levels(images[i])), list(among)
@@ -70,23 +73,24 @@ class SeedFinder:
         templates = np.array([tables[i][self.rng.integers(len(own[i].zooms))] for i in sources])
         scores = np.array(self._each(_best_scores, templates, own))
         scores[sources, np.arange(_CANDIDATES)] = 0
-        templates = templates[np.argsort(-_merit(scores, count))[:_FINALISTS]]
+        templates = templates[np.argsort(-_merit(scores, count, share))[:_FINALISTS]]
         members = np.zeros((count, *templates.shape), np.float32)
-        for share in _SHARES:
+        for used in _SHARES:
             matches = self._each(_best_matches, _unit(templates), own)
             scores, where = map(np.array, zip(*matches, strict=True))
             matched = np.array([table[at] for table, at in zip(tables, where, strict=False)])
             # An image is judged by the template without its own patch.
             scores[:count] = (_unit(templates - members) * matched).sum(2)
-            least = np.quantile(scores[:count], 1 - min(max(share, 4 / count), _SHARES[-1]), 0)
+            used = min(max(used * share, 4 / count), _SHARES[-1])
+            least = np.quantile(scores[:count], 1 - used, 0)
             members = matched * (scores[:count] >= least)[..., None]
             templates = members.sum(0)
-        merit = _merit(scores, count)
+        merit = _merit(scores, count, share)
         seeds: list[Seed] = []
         units, left = _unit(templates), merit.copy()
         while len(seeds) < _SEEDS and np.isfinite(left.max()):
             best = left.argmax()
-            trusted = best_fitted(scores[:count, best], _KEPT)
+            trusted = best_fitted(scores[:count, best], _KEPT * share)
             places = {int(among[i]): own[i].place(where[i, best]) for i in trusted}
             seeds.append(Seed(places, float(merit[best])))
             left[best] = left[units @ units[best] > _SAME] = -np.inf
@@ -135,10 +139,12 @@ def best_fitted(scores: np.ndarray, share: float) -> np.ndarray:
     return order[: min(kept, max(_FEWEST, int(share * count)))]
 
 
-def _merit(scores: np.ndarray, positives: int) -> np.ndarray:
-    """The worst third of the images may show some other view."""
-    own, clutter = np.sort(scores[:positives], 0)[positives // 3 :], scores[positives:]
-    return (own.mean(0) - clutter.mean(0)) / (clutter.std(0) + 0.02)
+def _merit(scores: np.ndarray, positives: int, share: float) -> np.ndarray:
+    """The best `share` of each side. Of the positives', a third may show some other view."""
+    own, clutter = (np.sort(side, 0) for side in np.split(scores, [positives]))
+    own = own[int(positives * (1 - share) + positives * share / 3) :]
+    best = clutter[int(len(clutter) * (1 - share)) :]
+    return (own.mean(0) - best.mean(0)) / (clutter.std(0) + 0.02)
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

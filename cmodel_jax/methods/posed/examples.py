@@ -1,19 +1,18 @@
 """From images to the scenes that a model of regions is trained and validated on."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Int
 from PIL import Image
 from threadpoolctl import threadpool_limits
 
-from cmodel_jax.methods.calibration import NONE_HELD_OUT, hold_out
+from cmodel_jax.methods.calibration import set_aside
 from cmodel_jax.model.component import require
 from cmodel_jax.progress import map_with_bar
 from cmodel_jax.scenes import Scenes
-from cmodel_jax.vision.duplicates import duplicate_groups
 from cmodel_jax.vision.images import Source, read_image
 from cmodel_jax.vision.patches import PatchBasis
 from cmodel_jax.vision.region_detector import RegionDetector, Sighting
@@ -29,12 +28,37 @@ _ZOOMS, _STRETCH, _TILT = (0.65, 1.25), 0.08, 0.15
 class Side(NamedTuple):
     """The images with the object, or those without."""
 
-    train: Scenes
-    held: Scenes  # those of other images, or the same if there are too few
-    held_images: list[np.ndarray]
+    scenes: Scenes  # two for each image in turn, the first upright; then those of altered copies
+    source: Int[np.ndarray, "S"]  # each scene's image
+    images: list[np.ndarray]
+    is_held: Bool[np.ndarray, "I"]
+    tested: Int[np.ndarray, "T"]  # one of each held-out shot
+    is_used: Bool[np.ndarray, "I"]
+
+    @property
+    def train(self) -> Scenes:
+        return self.scenes[(self.is_used & ~self.is_held)[self.source]]
+
+    @property
+    def held(self) -> Scenes:
+        """Those of other images, or the same if there are too few."""
+        return self.scenes[self._checked[self.source]]
+
+    @property
+    def held_images(self) -> list[np.ndarray]:
+        return [self.images[i] for i in np.flatnonzero(self._checked)[:_CHECKED_IMAGES]]
+
+    @property
+    def originals(self) -> Scenes:
+        return self.scenes[np.arange(len(self.images)) * 2]
+
+    @property
+    def _checked(self) -> Bool[np.ndarray, "I"]:
+        held = self.is_used & self.is_held
+        return held if held.any() else self.is_used
 
     def of_types(self, types: Sequence[int]) -> "Side":
-        return self._replace(train=self.train.of_types(types), held=self.held.of_types(types))
+        return self._replace(scenes=self.scenes.of_types(types))
 
 
 class Examples(NamedTuple):
@@ -46,6 +70,11 @@ class Examples(NamedTuple):
         """With the points of these types only, which are renumbered in the order given."""
         detector = replace(self.detector, kinds=tuple(self.detector.kinds[t] for t in types))
         return Examples(detector, self.positive.of_types(types), self.negative.of_types(types))
+
+    def among(self, images: Bool[np.ndarray, "I"]) -> "Examples":
+        """With only these images of the object. If all of them are held out, they are not."""
+        held = self.positive.is_held & (images & ~self.positive.is_held).any()
+        return self._replace(positive=self.positive._replace(is_used=images, is_held=held))
 
 
 def gather(
@@ -90,9 +119,7 @@ def _side(
     gray: list[np.ndarray], detector: RegionDetector, may_mirror: bool, rng: np.random.Generator
 ) -> Side:
     """Each image is seen upright and tilted. If they are few, so are stretched copies."""
-    held = hold_out(duplicate_groups([Image.fromarray(image) for image in gray]), rng)
-    if not held.any():
-        warnings.warn(NONE_HELD_OUT, stacklevel=5)
+    held, tested = set_aside(gray, rng)
     count = max(len(gray), min(_SIGHTINGS, _MOST_COPIES * len(gray)))
     source, copy = np.arange(count) % len(gray), np.arange(count) // len(gray)
     low, high = np.log(_ZOOMS)
@@ -111,6 +138,4 @@ def _side(
 
     with threadpool_limits(1):  # the images keep the cores busy
         every = Scenes.concatenate(map_with_bar("Regions", scenes, range(count)))
-    checked, source = held if held.any() else ~held, source.repeat(2)
-    some = np.flatnonzero(checked)[:_CHECKED_IMAGES]
-    return Side(every[~held[source]], every[checked[source]], [gray[i] for i in some])
+    return Side(every, source.repeat(2), gray, held, tested, np.ones(len(gray), bool))

@@ -1,19 +1,24 @@
 """The steps that both methods take, from a first model to a recognizer."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
+from scipy.special import logsumexp
 
 from cmodel_jax.learning.weak_priors import WEAK_PRIORS
 from cmodel_jax.methods.calibration import line_after_joining, log_odds_line
+from cmodel_jax.methods.membership import BACKGROUND, narrowed, report
 from cmodel_jax.methods.posed.examples import Examples
 from cmodel_jax.methods.posed.refinement import refine
 from cmodel_jax.methods.posed.training import expectation_maximisation
 from cmodel_jax.model.component import require
+from cmodel_jax.recognizers.base import Recognizer
 from cmodel_jax.recognizers.exhaustive import ExhaustiveRecognizer
+from cmodel_jax.recognizers.mixed import merge
 from cmodel_jax.recognizers.regions import RegionRecognizer, Summed
 from cmodel_jax.scenes import Scenes
 
@@ -30,6 +35,7 @@ class Trained(NamedTuple):
     summed: Summed
     examples: Examples
     history: Float[np.ndarray, "iterations"]  # of EM
+    line: tuple[float, float]  # from log R to log odds
     loss: float  # the cross-entropy of its calibrated odds, on the held-out scenes
 
 
@@ -39,10 +45,9 @@ class Recipe(NamedTuple):
     priors: "Priors | None"
     rng: np.random.Generator
 
-    def check(self, parts: int, most: int, components: int) -> None:
+    def check(self, parts: int, most: int) -> None:
         name = f"the method {self.method}"
         require(2 <= parts <= most, f"{name} takes 2 to {most} parts, not {parts}")
-        require(components == 1, f"{name} has no mixtures: components must be 1")
         require(self.steps >= 0, "steps must not be negative")
         if self.priors:
             require(
@@ -50,6 +55,35 @@ class Recipe(NamedTuple):
                 f"{name} takes only one prior for all parts on presence: for others, pass its model"
                 " to cm.fit as init",
             )
+
+    def recognizer(
+        self,
+        examples: Examples,
+        kinds: Bool[np.ndarray, "K I"],
+        trials: Callable[[Examples], list[Trained]],
+        max_side: int,
+    ) -> Recognizer:
+        """A component for each kind of image, from the best of its `trials`.
+
+        All share the regions' basis and the clutter.
+        """
+
+        def ranked(own: np.ndarray) -> list[Trained]:
+            return sorted(trials(examples.among(own)), key=lambda trained: trained.loss)
+
+        def log_odds(trained: Trained) -> np.ndarray:
+            _, positive, negative = trained.examples
+            scenes = Scenes.concatenate([positive.originals, negative.originals[negative.tested]])
+            return np.polyval(trained.line, trained.summed.log_ratio(scenes))
+
+        every = list(map(ranked, kinds))
+        scores = logsumexp([log_odds(own[0]) for own in every], 0)
+        positive, negative = np.split(scores, [kinds.shape[1]])
+        told = report(positive, examples.positive.tested, negative, BACKGROUND, len(every[0]))
+        if (fewer := narrowed(kinds, told)) is not None:
+            every = list(map(ranked, fewer))
+        members = [self._finished(own, max_side) for own in every]
+        return replace(merge(members) if len(members) > 1 else members[0], report=told)
 
     def train(self, start: Summed, examples: Examples) -> Trained:
         scenes = examples.positive.train
@@ -60,11 +94,11 @@ class Recipe(NamedTuple):
         slope, intercept = log_odds_line(positive, negative)
         missed = np.logaddexp(0, -slope * positive - intercept).mean()
         alarms = np.logaddexp(0, slope * negative + intercept).mean()
-        return Trained(summed, examples, history, float(missed + alarms) / 2)
+        return Trained(summed, examples, history, (slope, intercept), float(missed + alarms) / 2)
 
-    def finish(self, trained: Trained, max_side: int, trials: tuple = ()) -> RegionRecognizer:
+    def _finished(self, ranked: list[Trained], max_side: int) -> RegionRecognizer:
         """The held-out images of the object are scored, and then the last steps learn them too."""
-        before, examples, history, _ = trained
+        before, examples, history, *_ = ranked[0]
         detector, positive, negative = examples
         every = Scenes.concatenate([positive.train, positive.held])
         after = self._refined(before, every, examples, self.steps // 2)
@@ -88,6 +122,7 @@ class Recipe(NamedTuple):
             exhaustive = replace(last, **line(*(r.score(side.held_images) for r, side in scored)))
         summed = (before, positive), (before, negative), (after, negative)
         own = line(*(s.log_ratio(side.held) for s, side in summed))
+        trials = tuple((each.examples.detector.kinds, each.loss) for each in ranked)
         return RegionRecognizer(
             **common, **own, detector=detector, exhaustive=exhaustive, trials=trials
         )

@@ -1,0 +1,91 @@
+"""Which images hold the object, judged by how their scores compare with those of clutter."""
+
+import math
+
+import numpy as np
+from jaxtyping import Bool, Float
+from scipy.stats import rankdata, t
+
+from cmodel_jax.recognizers.report import LEVEL, Report
+
+BACKGROUND, TWINS = "held-out background", "images turned upside down"
+
+_FREEDOM, _ITERATIONS = 4, 40
+_LEAST_SCALE = 0.05  # of all the scores' deviation
+_LEAST_GAIN = 3.0  # in log likelihood, for a share below 1
+_FEWEST_CLUTTER, _FEWEST_KEPT = 5, 3
+_LOW_SHARE, _FEWEST_AGAIN = 0.8, 5
+_SHUFFLES = 9999
+
+
+def object_probabilities(scores: np.ndarray, clutter: np.ndarray) -> Float[np.ndarray, "I"]:
+    """For images of which an unknown share holds the object. Their mean is that share.
+
+    The scores are a mixture of two Student's t distributions, one of which `clutter` follows too.
+    All are 1 unless that fits clearly better than a share of 1.
+    """
+    everywhere = np.ones(len(scores))
+    if len(clutter) < _FEWEST_CLUTTER or (scores > np.quantile(clutter, 0.9)).sum() < _FEWEST_KEPT:
+        return everywhere
+    every = np.append(scores, clutter).astype(float)
+    least = _LEAST_SCALE * every.std() + 1e-9
+
+    def fitted(start: np.ndarray) -> tuple[float, np.ndarray]:
+        """EM, for the log likelihood and the probabilities."""
+        owned = np.append(start, np.zeros(len(clutter)))
+        trust = np.ones((2, len(every)))
+        for _ in range(_ITERATIONS):
+            shares = np.array([1 - owned, owned])
+            centres = np.average([every] * 2, 1, shares * trust + 1e-12)[:, None]
+            squares = np.average(trust * (every - centres) ** 2, 1, shares + 1e-12)
+            scales = np.sqrt(squares[:, None] + least**2)
+            trust = (_FREEDOM + 1) / (_FREEDOM + ((every - centres) / scales) ** 2)
+            share = owned[: len(scores)].mean()
+            weights = np.array([[1 - share], [share]])
+            # Beyond the two centres, the tails must not turn the order of the scores around.
+            between = scores.clip(centres[0], max(centres))
+            terms = weights * t.pdf(between, _FREEDOM, centres, scales)
+            owned[: len(scores)] = terms[1] / terms.sum(0)
+        densities = t.pdf(every, _FREEDOM, centres, scales)
+        mixed = (weights * densities[:, : len(scores)]).sum(0)
+        return np.log(np.append(mixed, densities[0, len(scores) :])).sum(), owned[: len(scores)]
+
+    whole, (partial, owned) = fitted(everywhere)[0], fitted(scores > np.quantile(clutter, 0.9))
+    return owned if partial - whole > _LEAST_GAIN else everywhere
+
+
+def worth_learning(scores: np.ndarray, clutter: np.ndarray) -> Bool[np.ndarray, "I"]:
+    """The images that probably hold the object, or all if hardly any do."""
+    likely = object_probabilities(scores, clutter) > 0.5
+    return likely if likely.sum() >= _FEWEST_KEPT else np.ones(len(scores), bool)
+
+
+def narrowed(kinds: Bool[np.ndarray, "K I"], told: Report) -> Bool[np.ndarray, "K I"] | None:
+    """The kinds without the images that lack the object, if those are worth learning again for."""
+    fewer = kinds & (told.probabilities > 0.5)
+    return fewer if told.share < _LOW_SHARE and fewer.sum(1).min() >= _FEWEST_AGAIN else None
+
+
+def p_value(scores: np.ndarray, clutter: np.ndarray) -> float | None:
+    """The chance of ranks so high if the scores were clutter's. None if no ranks would be enough.
+
+    Savage's weights favour the top ranks, which suits an object that only some images hold.
+    """
+    count = len(scores) + len(clutter)
+    if math.comb(count, len(scores)) < 2 / LEVEL:
+        return None
+    weights = -np.log1p(-rankdata(np.append(scores, clutter)) / (count + 1))
+    shuffled = np.random.default_rng(0).permuted(np.tile(weights, (_SHUFFLES, 1)), axis=1)
+    as_high = shuffled[:, : len(scores)].sum(1) >= weights[: len(scores)].sum() - 1e-9
+    return float((as_high.sum() + 1) / (_SHUFFLES + 1))
+
+
+def report(
+    scores: np.ndarray, tested: np.ndarray, clutter: np.ndarray, against: str, tries: int = 1
+) -> Report:
+    """`tested` indexes distinct unseen images, which chose the best of so many `tries`."""
+    chance = p_value(scores[tested], clutter)
+    chance = chance and min(chance * tries, 1.0)
+    is_refuted = chance is not None and chance > LEVEL
+    probabilities = np.zeros(len(scores)) if is_refuted else object_probabilities(scores, clutter)
+    return Report(probabilities.astype(np.float32), chance, len(tested), against)

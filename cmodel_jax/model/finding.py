@@ -1,0 +1,59 @@
+"""Every object in each scene: take the best hypothesis, remove its points, and repeat."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import Float
+from scipy.special import logsumexp
+
+from cmodel_jax.model import queries
+from cmodel_jax.model.choice import Method, choose_method
+from cmodel_jax.model.planning import plan
+from cmodel_jax.scenes import Scenes, ranks
+
+if TYPE_CHECKING:
+    from cmodel_jax.model.constellation import Constellation
+
+
+def find(
+    models: Sequence["Constellation"],
+    weights: Float[np.ndarray, "K"],
+    scenes: Scenes,
+    threshold: float,
+    method: Method,
+) -> dict[str, np.ndarray]:
+    """The table of `Constellation.find`, for a mixture of these models."""
+    parts, number = max(len(model.part_types) for model in models), ranks(scenes.sizes)
+    sums = [choose_method(model, scenes, method, None, 1) for model in models]
+    layouts: list[Any] = [None] * len(models)
+    # Finished scenes are emptied and not dropped, so that every round shares compiled code.
+    active, rounds = np.ones(len(scenes), bool), []
+    while not rounds or active.any():
+        terms = np.zeros((len(models), len(scenes)))
+        best = np.full((len(models), len(scenes), parts), -1)
+        centres = np.zeros((len(models), len(scenes), scenes.dims))
+        for k, model in enumerate(models):
+            planned = plan(model, scenes, sums[k], previous=layouts[k])
+            layouts[k], terms[k] = planned.layout, model.log_ratio(planned)
+            best[k, :, : len(model.part_types)], positions = queries.locate(model, scenes, planned)
+            centres[k] = positions.mean(1)
+        terms += np.log(np.maximum(weights, 1e-30))[:, None]
+        component, score = terms.argmax(0), logsumexp(terms, 0)
+        best, centres = (each[component, np.arange(len(scenes))] for each in (best, centres))
+        active &= (score > threshold) & (best >= 0).any(1)
+        found, is_seen = np.flatnonzero(active), best[active] >= 0
+        rows = (best[found] + scenes.starts[found, None])[is_seen]
+        points = np.full(is_seen.shape, -1)
+        points[is_seen] = number[rows]
+        rounds.append((found, score[found], component[found], centres[found], points))
+        keep = active[scenes.scene_index]
+        keep[rows] = False
+        scenes, number = scenes.where(keep), number[keep]
+
+    scene, score, component, centres, points = map(np.concatenate, zip(*rounds, strict=True))
+    columns = {"scene": scene, "score": score, "component": component}
+    columns |= {f"x{d}": values for d, values in enumerate(centres.T)}
+    columns |= {f"part{f}": values for f, values in enumerate(points.T)}
+    order = np.lexsort((-score, scene))
+    return {name: values[order] for name, values in columns.items()}
