@@ -122,7 +122,7 @@ def discover(
     _check_output(output / "categories.json" if output.exists() else output)
     found = cm.discover(images, seed=seed, features=features or "gradients")
     output.mkdir(exist_ok=True)
-    categories = [
+    categories: list[dict[str, Any]] = [
         _save_with_sheet(each.recognizer, each.images, output / f"category-{k}.npz")
         | {"p_value": each.p_value, "images": list(map(str, each.images))}
         for k, each in enumerate(found.categories)

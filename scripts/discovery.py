@@ -4,15 +4,22 @@ import argparse
 import csv
 import time
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from photographs import pick, read_half
+from skimage.transform import resize
 from sklearn.metrics import adjusted_rand_score
 
 import cmodel_jax as cm
+from cmodel_jax.model.data import data_without_plan
+from cmodel_jax.vision.detector import TemplateDetector
+from cmodel_jax.vision.forstner import forstner_points
 from cmodel_jax.vision.images import list_images, read_image
+from cmodel_jax.vision.vocabulary import cluster_patches, patches_at
 
 CATEGORIES = ("faces", "motorbikes", "cars-parked")
 
@@ -131,8 +138,6 @@ def _streets(crops: list[Any], clutter: list[Any], rng: np.random.Generator) -> 
 
 def outlines(run: Run) -> str:
     """Only the test half has masks. The fixed mask is their mean, at the best threshold."""
-    from skimage.transform import resize
-
     test, rng = read_half(run.data, "horses", "test", False), np.random.default_rng(run.seed)
     masks = [read_image(file).pixels > 0.5 for file in run.files("horses", "masks")]
     recognizer, lines = run.learn("horses"), []
@@ -170,7 +175,45 @@ def _iou(one: np.ndarray, other: np.ndarray) -> float:
     return float((one & other).sum() / max((one | other).sum(), 1))
 
 
-TRIALS = {f.__name__: f for f in (species, categories, nothing, share, cars, outlines)}
+def counts(run: Run) -> str:
+    """Every peak of 50 templates in each background, with thresholds for 3.5 on average."""
+    train, test = (read_half(run.data, "faces", h, run.half == "train") for h in ("train", "test"))
+    patches = np.concatenate([patches_at(i, forstner_points(i).points, 11) for i in train.images])
+    templates = tuple(cluster_patches(patches, 150, min_members=20, seed=run.seed))[:50]
+    every = tuple(range(len(templates)))
+    detector = TemplateDetector(
+        templates, np.zeros(len(every)), every, 64, None, (0,) * len(every), False, False
+    )
+    detector = detector.with_thresholds(list(map(detector.peaks, train.background)), 3.5)
+    seen, unseen = (cm.Scenes.concatenate(list(map(detector, h.background))) for h in (train, test))
+    data, table = data_without_plan(unseen, (0,), len(every)), unseen.counts(len(every))
+    poisson, dispersed = (
+        float(kind.of(seen).log_prob(data)[: len(unseen)].mean()) / len(every)
+        for kind in (cm.PoissonClutter, cm.OverdispersedClutter)
+    )
+    faces = cm.Scenes.concatenate(list(map(detector, train.images)))
+    model = cm.select_parts(
+        faces,
+        seen,
+        3,
+        key=jax.random.key(run.seed),
+        strategy="forward",
+        shortlist=16,
+        min_distance=7,
+    ).model
+    tested = cm.Scenes.concatenate(list(map(detector, test.images)))
+    errors = [
+        cm.metrics.roc(*map(replace(model, clutter=kind.of(seen)).log_ratio, (tested, unseen)))
+        for kind in (cm.PoissonClutter, cm.OverdispersedClutter)
+    ]
+    return (
+        f"variance over mean {np.median(table.var(0) / table.mean(0)):.1f}; over-dispersed clutter"
+        f" gains {dispersed - poisson:.2f} in log likelihood for each type and image; equal error"
+        f" {errors[0].equal_error_rate:.1%} with Poisson and {errors[1].equal_error_rate:.1%} with it"
+    )
+
+
+TRIALS = {f.__name__: f for f in (species, categories, nothing, share, cars, outlines, counts)}
 
 
 def main() -> None:

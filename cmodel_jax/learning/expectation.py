@@ -84,7 +84,7 @@ def _mixture_statistics(model: Mixture, methods: Any, data: MixtureData) -> Mixt
         counts = own.counts.at[own.scene, own.types].add(-others)
         rest = replace(own, counts=counts, point_weight=own.point_weight - others)
         statistics = _statistics(model.components[k], found[k], gradients[k], weighted[k], rest)
-        each.append(replace(statistics, log_prob=None, scale=None))
+        each.append(replace(statistics, log_prob=None, scale=None))  # type: ignore[arg-type]
     log_prob = jax.nn.logsumexp(terms, 1) + model.components[0].clutter_log_prob(first)
     estimated = jnp.sum(jnp.array([statistics.estimated for statistics in each]))
     scenes = first.scene_weight

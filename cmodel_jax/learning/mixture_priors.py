@@ -90,8 +90,8 @@ class MixturePriors(WeakPriors):
         first, *others = model.components
         counted = first, *(among_clutter_of(other, self.anchor) for other in others)
         total = sum(own.log_prior(c, scale) for own, c in zip(self.each, counted, strict=True))
-        total += self.weights.log_prior(model.weights)
-        return as_floats(total + self.share.log_prior(jnp.stack([model.share, 1 - model.share])))
+        share = self.share.log_prior(jnp.stack([model.share, 1 - model.share]))
+        return as_floats(total + self.weights.log_prior(model.weights) + share)
 
     def m_step(self, model: Any, statistics: MixtureStatistics) -> Any:  # type: ignore[override]
         components, counts = [], []

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import equinox as eqx
@@ -91,7 +91,7 @@ class Restarts:
             runner, runs = self._begin([start], scenes, self.priors, share is None, self.max_iter)
             (run,) = runner.advance(runs, self.max_iter, f"final {count}")
             numbers = sum(each.parameter_count(scenes) + 1 for each in families[:count])
-            merit = run.state.log_prob.sum() - numbers * math.log(len(scenes)) / 2
+            merit = float(run.state.log_prob.sum()) - numbers * math.log(len(scenes)) / 2
             if best and merit <= record:
                 break
             best, record = run, merit
@@ -149,4 +149,4 @@ def _cover(pools: list[list[Run]], earlier: list[Run]) -> list[Run]:
 def _joined(alone: list[Any], share: float | None) -> Mixture:
     shares = np.array([each.share for each in alone], float)
     merged = Mixture.merge([each.components[0] for each in alone], shares / shares.sum())
-    return replace(merged, share=share or min(shares.sum(), 0.9))
+    return Mixture(merged.components, merged.weights, share or min(shares.sum(), 0.9))

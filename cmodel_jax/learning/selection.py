@@ -79,16 +79,23 @@ def select_parts(
     if components == 1:
         return Selection(_in_pool(chosen[0], background, joined), chosen[0].score)
 
-    known = np.zeros((0, len(joined)))
+    def ratios() -> list[np.ndarray]:
+        """Of each component so far, in the training, validation and background scenes."""
+        each = [_in_pool(trial, background, joined).log_ratio(joined) for trial in chosen]
+        return np.split(np.array(each), stops[:2], 1)
+
     while len(chosen) < components:
-        ratios = _in_pool(chosen[-1], background, joined).log_ratio(joined)
-        known = np.vstack([known, ratios])
-        *positive, negative = np.split(logsumexp(known, 0), stops[:2])
+        *positive, negative = (logsumexp(each, 0) for each in ratios())
         left = (_unexplained(each, negative, components) for each in positive)
         chosen.append(search(trials.among(*left), strategy, shortlist))
+    # The first choices had to serve the later components' scenes too.
+    for k in [*range(components)] * _MAX_SWEEPS:
+        own = [np.flatnonzero(each.argmax(0) == k) for each in ratios()[:2]]
+        if min(map(len, own)) > 1:
+            chosen[k] = search(trials.among(*own), strategy, shortlist)
     mixture = fit_together(chosen, scenes, background)
-    _, positive, negative = np.split(np.asarray(mixture.log_ratio(joined)), stops[:2])
-    return Selection(mixture, smooth_auc(positive, negative))
+    _, *sides = np.split(np.asarray(mixture.log_ratio(joined)), stops[:2])
+    return Selection(mixture, smooth_auc(*sides))
 
 
 def fit_together(

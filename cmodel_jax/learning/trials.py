@@ -235,8 +235,8 @@ def _fit_and_test(
             counts=test.counts * weight[:, None],
             point_weight=test.point_weight * weight[test.scene],
         )
-        clutter, attributes = clutter_of(state.proposal, background)
-        model = replace(state.proposal, clutter=clutter, attributes=attributes)
+        clutter, attributes = clutter_of(state.model, background)
+        model = replace(state.model, clutter=clutter, attributes=attributes)
         return priors.with_background(model, background), history
 
     models, histories = jax.vmap(fit)(means, covs, train, test)

@@ -53,7 +53,7 @@ def from_unit_spread(result: FitResult, scenes: Scenes, family: Family) -> FitRe
 
     def moved(model: Any) -> Any:
         if isinstance(model, Mixture):
-            return replace(model, components=list(map(moved, model.components)))
+            return replace(model, components=tuple(map(moved, model.components)))
         mean, cov = (np.asarray(a, float) for a in (model.shape.mean, model.shape.cov))
         shape = family.shape(mean * unit + zero, cov * unit**2)
         return _with_shape(model, shape, scenes.dims * math.log(unit))

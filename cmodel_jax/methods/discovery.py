@@ -66,7 +66,8 @@ def discover(
 
     # A last row of even odds takes the images that no model claims.
     scores = np.array([*(each.score(sources) for each in recognizers), np.zeros(len(sources))])
-    winners, labels, categories = scores.argmax(0), np.full(len(sources), -1), []
+    winners, labels = scores.argmax(0), np.full(len(sources), -1)
+    categories: list[Category] = []
     for k in sorted(set(winners) - {len(families)}, key=lambda k: -np.sum(winners == k)):
         indices = np.array(sorted(np.flatnonzero(winners == k), key=lambda i: -scores[k, i]))
         own, witnesses = [sources[i] for i in indices], max(c.witnesses for c in families[k])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import jax
 import numpy as np
@@ -142,7 +142,7 @@ def learn(
         rows = some, np.append(some, some + len(positives))
         return search(smaller.among(*rows), strategy, _SHORTLIST, trials.among(*rows))
 
-    def assembled(best: list[Trial], among: np.ndarray) -> list[SparseRecognizer]:
+    def assembled(best: list[Trial], among: Any) -> list[SparseRecognizer]:
         """Their scores are log R."""
         if len(best) > 1:
             best = refitted_together(best, sets[0][among], sets[2], priors)

@@ -28,7 +28,8 @@ def find(
     sums = [choose_method(model, scenes, method, None, 1) for model in models]
     layouts: list[Any] = [None] * len(models)
     # Finished scenes are emptied and not dropped, so that every round shares compiled code.
-    active, rounds = np.ones(len(scenes), bool), []
+    active = np.ones(len(scenes), bool)
+    rounds: list[tuple] = []
     while not rounds or active.any():
         terms = np.zeros((len(models), len(scenes)))
         best = np.full((len(models), len(scenes), parts), -1)

@@ -130,7 +130,7 @@ class Recognizer:
 
     def _component_scores(self, images: Any, poses: list[Pose]) -> Float[np.ndarray, "I K"]:
         scores = [score for _, (score, _) in self._tracked(images, 0, None, poses)]
-        return np.reshape(scores, (-1, self.n_components))
+        return np.array(scores).reshape(-1, self.n_components)
 
     def _tracked(
         self, images: Any, top: int | None, on_error: OnError, poses: list[Pose]

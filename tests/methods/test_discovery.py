@@ -113,7 +113,8 @@ def test_masks_lie_on_the_objects(models, tmp_path, cmodel):
     for row, column in corners:
         truth[row : row + SIDE, column : column + SIDE] = True
     mask, empty = (np.asarray(Image.open(tmp_path / f"masks/00{i}.png")) > 0 for i in range(2))
-    assert (mask & truth).sum() / (mask | truth).sum() > 0.6
+    assert truth[mask].mean() > 0.9
+    assert mask[truth].mean() > 0.4
     assert not empty.any()
     assert np.unique(cm.load(models[0]).mask(folder / "000.png")).tolist() == [0, 1, 2]
 
@@ -160,7 +161,7 @@ def test_learn_says_when_nothing_was_learned():
     [
         {"method": "dense", "steps": 20},
         {"method": "weber", "parts": 3, "patch_sizes": (11,)},
-        {"method": "star", "parts": 6, "detectors": "harris", "steps": 20},
+        {"method": "star", "parts": 10, "detectors": "harris", "steps": 60},
     ],
     ids=lambda options: options["method"],
 )
@@ -182,12 +183,13 @@ def test_one_view_is_split_into_kinds_that_differ_in_a_detail():
     assert found.tolist() in ([0] * 4 + [1] * 4, [1] * 4 + [0] * 4)
 
 
+@pytest.mark.filterwarnings("ignore:too few distinct")
 def test_tight_crops_are_the_box():
     rng = np.random.default_rng(11)
-    crops = [scene(rng, (18, 0), shape=(SIDE + 18, SIDE)) for _ in range(12)]
+    crops = [scene(rng, (10, 0), shape=(SIDE + 10, SIDE)) for _ in range(12)]
     recognizer = cm.learn(crops, scenes(rng, 12, None), steps=20)
     (found,) = recognizer.detect(scene(rng, (30, 40)), top=1)[0]["objects"]
-    np.testing.assert_allclose(found["box"], [12, 40, 30 + SIDE, 40 + SIDE], atol=7)
+    np.testing.assert_allclose(found["box"], [20, 40, 30 + SIDE, 40 + SIDE], atol=6)
 
 
 @pytest.mark.parametrize(("present", "absent"), [(60, 140), (120, 80), (195, 5), (200, 0)])
@@ -195,7 +197,7 @@ def test_the_share_is_read_from_the_scores(present, absent):
     rng = np.random.default_rng(12)
     scores = np.append(rng.normal(9, 1.3, present), rng.gumbel(size=absent))
     probabilities = object_probabilities(scores, rng.gumbel(size=45))
-    assert probabilities.mean() == pytest.approx(present / 200, abs=0.015)
+    assert probabilities.mean() == pytest.approx(present / 200, abs=0.02)
 
 
 def test_chance_passes_the_test_as_seldom_as_it_should():

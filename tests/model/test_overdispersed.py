@@ -23,7 +23,7 @@ def log_prob_by_definition(model, scene, area):
     """Draw the counts, place clutter uniformly, and shuffle each type's points."""
     size, total = 1 / DISPERSION, np.bincount(scene.types, minlength=2)
     options = [[-1, *np.flatnonzero(scene.types == t)] for t in model.part_types]
-    density, terms = jax.jit(model.shape.log_density), []
+    density, terms = jax.jit(lambda *given: model.shape.log_density(*given)), []
     for taken in map(np.array, itertools.product(*options)):
         seen = taken >= 0
         if len(set(taken[seen])) < seen.sum():

@@ -13,7 +13,7 @@ from cmodel_jax.methods.dense.growth import Grown
 from cmodel_jax.methods.dense.refinement import Example
 
 # As shares of a crop's sides: how far its centre and its size may stray, and what agreement fills.
-_STRAY, _FILLED = np.array([[0.15], [0.3]]), 0.6
+_STRAY, _FILLED = np.array([[0.15], [0.3]]), 0.7
 _USUAL = 0.7  # of the images
 
 
@@ -30,7 +30,8 @@ def boxed_as_cropped(grown: Grown, examples: Sequence[Example]) -> Grown:
     )
     shift, sides = usual = np.median(frames, 0) / cell
     is_usual = (np.abs(frames / cell - usual) < _STRAY * sides).all((1, 2))
-    filled = (np.asarray(grown.view.extent) / sides)[sides.argmax()]
+    agreeing = np.asarray(grown.view.extent) + grown.view.appearance[0].filters.shape[1] - 1
+    filled = (agreeing / sides)[sides.argmax()]
 
     if is_usual.mean() < _USUAL or filled < _FILLED:
         return grown

@@ -45,6 +45,11 @@ class Side(NamedTuple):
         return self.scenes[self._checked[self.source]]
 
     @property
+    def unused(self) -> Scenes:
+        """Those of other kinds, or that lack the object."""
+        return self.scenes[(~self.is_used & ~self.is_held)[self.source]]
+
+    @property
     def held_images(self) -> list[np.ndarray]:
         return [self.images[i] for i in np.flatnonzero(self._checked)[:_CHECKED_IMAGES]]
 

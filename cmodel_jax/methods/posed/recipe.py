@@ -130,4 +130,5 @@ class Recipe(NamedTuple):
     def _refined(self, summed: Summed, positive: Scenes, examples: Examples, steps: int) -> Summed:
         if not steps:
             return summed
-        return refine(summed, positive, examples.negative.train, steps, self.rng)
+        negative = Scenes.concatenate([examples.negative.train, examples.positive.unused])
+        return refine(summed, positive, negative, steps, self.rng)
