@@ -209,7 +209,7 @@ def counts(run: Run) -> str:
     return (
         f"variance over mean {np.median(table.var(0) / table.mean(0)):.1f}; over-dispersed clutter"
         f" gains {dispersed - poisson:.2f} in log likelihood for each type and image; equal error"
-        f" {errors[0].equal_error_rate:.1%} with Poisson and {errors[1].equal_error_rate:.1%} with it"
+        f" {errors[0].equal_error_rate:.1%} with Poisson, {errors[1].equal_error_rate:.1%} with it"
     )
 
 

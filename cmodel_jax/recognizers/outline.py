@@ -77,6 +77,7 @@ class Outline:
             prior = gaussian_filter(
                 (figures * pictures.inside).sum(0) / (pictures.inside.sum(0) + 1), 0.7
             )
+            prior /= prior.max() + 1e-6  # or a faint object would fade away
         return replace(frame, probability=prior.astype(np.float32))
 
     def mask(self, image: WorkingImage, found: FoundObject) -> Float[np.ndarray, "H W"]:

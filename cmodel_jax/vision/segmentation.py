@@ -6,10 +6,13 @@ from scipy.ndimage import gaussian_filter
 from scipy.special import expit, logit
 
 _SHADES, _TEXTURES = 16, 3  # bins of each picture's histograms
+_LOOKS = _SHADES * _TEXTURES
 _MOST_EVIDENCE = 2.5  # from one pixel's look, as a logarithm
 _SURE = 0.01  # the map is never nearer than this to 0 or 1
-_SMOOTHNESS, _LEAST_SMOOTHNESS = 3.0, 0.1  # the cost of an outline, and its share on a sharp edge
+_SMOOTHNESS, _LEAST_SMOOTHNESS = 1.25, 0.1  # the cost of an outline, and its share on a sharp edge
 _STEPS = 30
+_BANDS, _BAND_BLUR = 12, 0.7  # of rows, in each of which the ground has its own looks
+_LOCAL = 0.6  # the weight of those, against the whole ground's
 
 
 class Pictures:
@@ -23,22 +26,27 @@ class Pictures:
         detail = np.abs(gray - _blurred(gray, 1.5) / weight) * self.inside
         texture = _bins(_blurred(detail, 1.5) / weight, self.inside, _TEXTURES)
         looks = (gray * _SHADES).clip(0, _SHADES - 1).astype(int) * _TEXTURES + texture
-        self.bins = looks + np.arange(len(gray))[:, None, None] * _SHADES * _TEXTURES
+        bands = np.arange(gray.shape[1])[:, None] * _BANDS // gray.shape[1]
+        self.bins = (np.arange(len(gray))[:, None, None] * _BANDS + bands) * _LOOKS + looks
         self.costs, self.flows = [_costs(each) for each in steps], [np.zeros_like(s) for s in steps]
 
     def figure(
         self, prior: Float[np.ndarray, "H W"], guess: np.ndarray
     ) -> Float[np.ndarray, "I H W"]:
         """Each pixel's probability of being figure. The two sides' looks come from `guess`."""
-        evidence = np.log(self._density(guess) / self._density(1 - guess))
+        figure, ground = self._counts(guess), self._counts(1 - guess)
+        # The ground changes with height: sky, trees, grass. Else a horizon would join the figure.
+        local = _density(gaussian_filter(ground, (0, _BAND_BLUR, 0, 0)))
+        anywhere = _density(ground.sum(1, keepdims=True))
+        own = _density(figure.sum(1, keepdims=True))
+        evidence = np.log(own / (_LOCAL * local + (1 - _LOCAL) * anywhere))
         evidence = evidence.clip(-_MOST_EVIDENCE, _MOST_EVIDENCE).ravel()[self.bins] * self.inside
         return expit(self._flattened((evidence + logit(prior.clip(_SURE, 1 - _SURE))).astype("f")))
 
-    def _density(self, weights: np.ndarray) -> Float[np.ndarray, "I shades textures"]:
-        size = len(self.bins) * _SHADES * _TEXTURES
+    def _counts(self, weights: np.ndarray) -> Float[np.ndarray, "I bands shades textures"]:
+        size = len(self.bins) * _BANDS * _LOOKS
         counts = np.bincount(self.bins.ravel(), (weights * self.inside).ravel(), size)
-        counts = gaussian_filter(counts.reshape(-1, _SHADES, _TEXTURES), (0, 0.6, 0.4)) + 0.5
-        return counts / counts.sum((1, 2), keepdims=True)
+        return gaussian_filter(counts.reshape(-1, _BANDS, _SHADES, _TEXTURES), (0, 0, 0.6, 0.4))
 
     def _flattened(self, log_odds: np.ndarray) -> np.ndarray:
         """Denoised by total variation, which is cheap across edges. Its sign is the minimal cut.
@@ -56,6 +64,10 @@ class Pictures:
                 flow += 0.24 * np.diff(values, axis=axis)
                 np.clip(flow, -cost, cost, out=flow)
         return values
+
+
+def _density(counts: np.ndarray) -> np.ndarray:
+    return (counts + 0.2) / (counts + 0.2).sum((2, 3), keepdims=True)
 
 
 def _blurred(stack: np.ndarray, width: float) -> np.ndarray:
