@@ -39,6 +39,24 @@ class Run(NamedTuple):
         return cm.learn(self.files(name), self.files("background"), seed=self.seed, **options)
 
 
+def synthetic(run: Run) -> str:
+    """Three components of three parts, among six points of clutter, in 600 scenes."""
+    rng, weights, lines = np.random.default_rng(run.seed), [0.5, 0.3, 0.2], []
+    means = rng.uniform(-8, 8, (3, 3, 2))
+    each = [cm.Constellation.create([0, 1, 2], m, [0.25] * 6, [0.9] * 3, [2] * 3) for m in means]
+    for held in 0.3, 0.6:
+        scenes, _ = cm.Mixture(each, weights, held).sample(jax.random.key(run.seed), 600, (50, 50))
+        model = cm.fit(scenes, [0, 1, 2], components="auto", share="learn").model
+        found = np.array([own.shape.mean for own in model.components])
+        gaps = np.abs(found[:, None] - (means - means.mean(1, keepdims=True))).max((2, 3))
+        lines.append(
+            f"share {model.share:.3f} for {held}, {len(found)} components, means within"
+            f" {gaps.min(0).max():.2f} and weights within"
+            f" {np.abs(model.weights[gaps.argmin(0)] - np.array(weights)).max():.2f}"
+        )
+    return "; ".join(lines)
+
+
 def species(run: Run) -> str:
     files, known = run.files("leaves", run.half), dict(run.table("leaves/species.csv"))  # type: ignore[arg-type]
     truth = [known[f"{run.half}/{file.name}"] for file in files]
@@ -213,7 +231,9 @@ def counts(run: Run) -> str:
     )
 
 
-TRIALS = {f.__name__: f for f in (species, categories, nothing, share, cars, outlines, counts)}
+TRIALS = {
+    f.__name__: f for f in (synthetic, species, categories, nothing, share, cars, outlines, counts)
+}
 
 
 def main() -> None:
