@@ -96,8 +96,12 @@ def learn(
     print(report.verdict)
     if report.learned is not False:
         lacking = [file for file, p in zip(files, report.probabilities, strict=True) if p <= 0.5]
-        which = ". These seem to lack it:" if lacking else "."
-        print(f"The object is in {len(report.members)} of the {len(files)} images{which}")
+        print(
+            f"The object is in {len(report.members)} of the {len(files)} images."
+            " These seem to lack it:"
+            if lacking
+            else f"All {len(files)} images are taken to hold the object."
+        )
         for file in lacking:
             print(f"  {_one_line(file)}")
     print(f"Saved {_one_line(output)}")
@@ -188,9 +192,10 @@ def detect(
         sources, top, report, angles=angles, scales=scales or [1], responsibilities=responsibilities
     ):
         file = Path(record["file"] or "")
-        print(json.dumps(record) if as_json else _described(record), flush=True)
         if masks:
-            cm.plot.save_mask(recognizer.mask(file, record), _unused(masks, file.stem))
+            record["mask"] = str(_unused(masks, file.stem))
+            cm.plot.save_mask(recognizer.mask(file, record), record["mask"])
+        print(json.dumps(record) if as_json else _described(record), flush=True)
         if draw:
             cm.plot.save(cm.plot.detection_figure(file, record), _unused(draw, file.stem))
     if errors:

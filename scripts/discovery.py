@@ -80,8 +80,11 @@ def categories(run: Run) -> str:
 
 def nothing(run: Run) -> str:
     files = run.files("background", run.half)
-    report = cm.learn(files[::2], files[1::2], seed=run.seed).report
-    return f"{_discovered(files, run.seed)}; learning half against half: {report.verdict}"
+    halves, alone = (cm.learn(files[::2], other, seed=run.seed) for other in (files[1::2], None))
+    return (
+        f"{_discovered(files, run.seed)}; half against half: {halves.report.verdict}"
+        f" Half alone: {alone.report.verdict}"
+    )
 
 
 def _discovered(files: list[Any], seed: int) -> str:

@@ -1,6 +1,6 @@
 """Which images hold the object, judged by how their scores compare with those of clutter."""
 
-import math
+from dataclasses import replace
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -16,6 +16,8 @@ _LEAST_GAIN = 3.0  # in log likelihood, for a share below 1
 _FEWEST_CLUTTER, _FEWEST_KEPT = 5, 3
 _LOW_SHARE, _FEWEST_AGAIN = 0.8, 5
 _SHUFFLES = 9999
+_FEWEST_FOR_NO, _FEWEST_FOR_NEAR_MISS, _NEAR_MISS = 5, 10, 0.1  # images a side, and a p-value
+_UPRIGHT_GAIN = 1.5  # deviations: any upright photograph beats its twin a little
 
 
 def object_probabilities(scores: np.ndarray, clutter: np.ndarray) -> Float[np.ndarray, "I"]:
@@ -66,14 +68,17 @@ def narrowed(kinds: Bool[np.ndarray, "K I"], told: Report) -> Bool[np.ndarray, "
     return fewer if told.share < _LOW_SHARE and fewer.sum(1).min() >= _FEWEST_AGAIN else None
 
 
-def p_value(scores: np.ndarray, clutter: np.ndarray) -> float | None:
-    """The chance of ranks so high if the scores were clutter's. None if no ranks would be enough.
+def judged_again(told: Report, scores: np.ndarray, clutter: np.ndarray) -> Report:
+    """By the model that was learned from the `narrowed` images."""
+    return replace(told, probabilities=object_probabilities(scores, clutter).astype(np.float32))
+
+
+def p_value(scores: np.ndarray, clutter: np.ndarray) -> float:
+    """The chance of ranks so high if the scores were clutter's.
 
     Savage's weights favour the top ranks, which suits an object that only some images hold.
     """
     count = len(scores) + len(clutter)
-    if math.comb(count, len(scores)) < 2 / LEVEL:
-        return None
     weights = -np.log1p(-rankdata(np.append(scores, clutter)) / (count + 1))
     shuffled = np.random.default_rng(0).permuted(np.tile(weights, (_SHUFFLES, 1)), axis=1)
     as_high = shuffled[:, : len(scores)].sum(1) >= weights[: len(scores)].sum() - 1e-9
@@ -84,8 +89,13 @@ def report(
     scores: np.ndarray, tested: np.ndarray, clutter: np.ndarray, against: str, tries: int = 1
 ) -> Report:
     """`tested` indexes distinct unseen images, which chose the best of so many `tries`."""
-    chance = p_value(scores[tested], clutter)
-    chance = chance and min(chance * tries, 1.0)
-    is_refuted = chance is not None and chance > LEVEL
+    fewest = min(len(tested), len(clutter))
+    margin = _UPRIGHT_GAIN * clutter.std() if against == TWINS else 0
+    raw = p_value(scores[tested], clutter + margin) if fewest else 1.0
+    corrected = min(raw * tries, 1.0)
+    is_refuted = corrected > LEVEL and fewest >= (
+        _FEWEST_FOR_NEAR_MISS if raw <= _NEAR_MISS else _FEWEST_FOR_NO
+    )
+    chance = corrected if is_refuted or corrected <= LEVEL else None
     probabilities = np.zeros(len(scores)) if is_refuted else object_probabilities(scores, clutter)
     return Report(probabilities.astype(np.float32), chance, len(tested), against)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -23,4 +24,7 @@ def with_outlines(recognizer: Recognizer, images: Sequence[Source]) -> Recognize
         [(image, found) for image, found in every if found["component"] == k]
         for k in range(recognizer.n_components)
     )
-    return replace(recognizer, outlines=tuple(Outline.learn(s) if s else None for s in own))
+    changes: dict[str, Any] = {"outlines": tuple(Outline.learn(s) if s else None for s in own)}
+    if exhaustive := getattr(recognizer, "exhaustive", None):
+        changes["exhaustive"] = replace(exhaustive, **changes)
+    return replace(recognizer, **changes)

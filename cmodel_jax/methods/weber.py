@@ -14,7 +14,7 @@ from cmodel_jax.learning.selection import Strategy, refitted_together, search
 from cmodel_jax.learning.trials import Criterion, Trial, Trials
 from cmodel_jax.methods.calibration import line_after_joining, set_aside
 from cmodel_jax.methods.kinds import kinds
-from cmodel_jax.methods.membership import BACKGROUND, narrowed, report
+from cmodel_jax.methods.membership import BACKGROUND, judged_again, narrowed, report
 from cmodel_jax.methods.shape_space import in_shape_space
 from cmodel_jax.model.component import require
 from cmodel_jax.progress import map_with_bar
@@ -160,16 +160,18 @@ def learn(
 
     groups = kinds(images, background, components, seed)
     best = list(map(chosen, groups))
-    members = assembled(best, ~held)
     unseen = [others[i] for i in checked] or others
-    before = [np.array([each.score(side) for each in members]) for side in (positives, unseen)]
-    told = report(
-        logsumexp(before[0], 0), tested, logsumexp(before[1], 0)[: len(checked)], BACKGROUND
-    )
+
+    def scored(members: list[SparseRecognizer]) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
+        own = [np.array([each.score(side) for each in members]) for side in (positives, unseen)]
+        return own, logsumexp(own[0], 0), logsumexp(own[1], 0)[: len(checked)]
+
+    before, positive, negative = scored(assembled(best, ~held))
+    told = report(positive, tested, negative, BACKGROUND)
     if (fewer := narrowed(groups, told)) is not None:
         groups, best = fewer, list(map(chosen, fewer))
-        members = assembled(best, groups.any(0) & ~held)
-        before = [np.array([each.score(side) for each in members]) for side in (positives, unseen)]
+        before, positive, negative = scored(assembled(best, groups.any(0) & ~held))
+        told = judged_again(told, positive, negative)
 
     # Once they are scored, EM learns from the held-out images of the object too.
     best = [

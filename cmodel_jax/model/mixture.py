@@ -49,13 +49,16 @@ class Mixture(eqx.Module):
             require(0 < known <= 1, f"share must be above 0 and up to 1, not {known:g}")
 
     @classmethod
-    def merge(cls, models: Sequence[Constellation], weights: ArrayLike | None = None) -> "Mixture":
-        """From models that were fitted apart, to the same types (experiment 5d).
+    def merge(cls, models: Sequence[Any], weights: ArrayLike | None = None) -> "Mixture":
+        """From models or mixtures that were fitted apart, to the same types (experiment 5d).
 
         The clutter is the weighted mean of theirs. `cm.fit(scenes, init=mixture)` goes on from it.
         """
+        mixtures = [model if isinstance(model, Mixture) else cls([model]) for model in models]
+        models = [own for mixture in mixtures for own in mixture.components]
         _check_alike(models)
-        weights, first = as_weights(weights, len(models)), models[0]
+        outer, first = as_weights(weights, len(mixtures)), models[0]
+        weights = jnp.concatenate([w * m.weights for w, m in zip(outer, mixtures, strict=True)])
         sides = [_clutter_side(_in_area_of(model, first)) for model in models]
 
         def mean(*leaves: Any) -> Any:

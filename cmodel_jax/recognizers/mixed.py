@@ -1,6 +1,6 @@
 """Recognizers that were trained apart, as the components of one (experiment 5d)."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,24 +35,25 @@ class MixedRecognizer(Recognizer):
             member._verdicts(sources, top, handler, poses)
             for member, handler in zip(self.members, handlers, strict=True)
         )
-        costs = np.log(np.asarray(self.weights, float).clip(1e-30))
+        log_weights = np.log(np.asarray(self.weights, float).clip(1e-30))
         for row in zip(*streams, strict=True):
             scores: list[float] = []
             every: list[FoundObject] = []
-            for cost, (_, (own, objects)) in zip(costs, row, strict=True):
+            for log_weight, (_, (own, objects)) in zip(log_weights, row, strict=True):
                 for found in objects:
-                    found["score"] += float(cost)
+                    found["score"] += float(log_weight)
                     found["component"] += len(scores)
-                scores.extend(np.atleast_1d(own) + cost)
+                scores.extend(np.atleast_1d(own) + log_weight)
                 every += objects
             yield row[0][0], (np.array(scores), each_once(every, top))
 
 
-def merge(models: Sequence[Any], weights: Any = None) -> Any:
-    """One mixture, from recognizers of any method or from `Constellation`s of the same types.
+def merge(models: Iterable[Any], weights: Any = None) -> Any:
+    """One mixture, from recognizers of any method or from models for points of the same types.
 
     `weights` say how common each one's object is; by default all are equally so.
     """
+    models = list(models)
     if not any(isinstance(model, Recognizer) for model in models):
         return Mixture.merge(models, weights)
     alike = all(isinstance(model, Recognizer) for model in models)

@@ -20,7 +20,7 @@ _FRAME = 1.6  # times the span of the parts and the box
 _FEWEST_PARTS = 3  # with fewer, the box is the anchor
 _ROUNDS, _MASK_ROUNDS = 10, 4
 
-Sighting = tuple[WorkingImage, FoundObject]
+Find = tuple[WorkingImage, FoundObject]
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,16 +60,16 @@ class Outline:
         return cls(expit(2.5 * (0.9 - radius)), anchors.astype("f"), box.astype("f"))
 
     @classmethod
-    def learn(cls, sightings: Sequence[Sighting]) -> "Outline":
+    def learn(cls, finds: Sequence[Find]) -> "Outline":
         """In one frame, segment each image by the map, and average those into the next map."""
-        frame = cls.of_boxes([found for _, found in sightings])
+        frame = cls.of_boxes([found for _, found in finds])
         grid = np.indices(frame.probability.shape).transpose(1, 2, 0)
 
-        def in_frame(sighting: Sighting) -> np.ndarray:
-            warp = Warp.through(*frame._pairs(sighting[1]))
-            return _sampled(sighting[0], warp(grid), abs(warp.gain))
+        def in_frame(find: Find) -> np.ndarray:
+            warp = Warp.through(*frame._pairs(find[1]))
+            return _sampled(find[0], warp(grid), abs(warp.gain))
 
-        pictures = Pictures(np.array(list(thread_map(in_frame, sightings))))
+        pictures = Pictures(np.array(list(thread_map(in_frame, finds))))
         prior = figures = frame.probability
         for _ in range(_ROUNDS):
             figures = pictures.figure(prior, figures)
@@ -106,7 +106,7 @@ class Outline:
         both = np.isfinite(anchors + places).all(1)
         if both.sum() >= _FEWEST_PARTS and np.ptp(places[both], axis=0).any():
             return anchors[both], places[both]
-        return np.asarray(self.box), _corners(found)
+        return _four_corners(np.asarray(self.box)), _four_corners(_corners(found))
 
 
 def _places(found: FoundObject) -> Float[np.ndarray, "F 2"]:
@@ -115,6 +115,11 @@ def _places(found: FoundObject) -> Float[np.ndarray, "F 2"]:
 
 def _corners(found: FoundObject) -> Float[np.ndarray, "2 2"]:
     return np.reshape(found["box"], (2, 2)) - 0.5
+
+
+def _four_corners(box: Float[np.ndarray, "2 2"]) -> Float[np.ndarray, "4 2"]:
+    """Two would turn a box of other proportions."""
+    return np.array([(row, column) for row in box[:, 0] for column in box[:, 1]])
 
 
 def _sampled(image: WorkingImage, points: np.ndarray, pitch: float) -> np.ndarray:

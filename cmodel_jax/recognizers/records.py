@@ -23,6 +23,7 @@ class Detection(TypedDict):
     # If asked for: as in `Assignment`, with None for undecided.
     responsibilities: NotRequired[list[float]]
     component: NotRequired[int | None]
+    mask: NotRequired[str]  # the file that `cmodel detect --masks` wrote
 
 
 # An image's score and objects. With several components, the odds are split among them.

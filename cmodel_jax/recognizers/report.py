@@ -36,8 +36,8 @@ class Report:
     def verdict(self) -> str:
         if self.p_value is None:
             return "Too few distinct images were held out to test whether anything was learned."
-        opening, how = ("An object", "") if self.learned else ("Nothing", "not clearly ")
+        opening, how = ("An object", "") if self.learned else ("Nothing", "do not ")
         return (
-            f"{opening} was learned: {self.held_out} held-out images score {how}higher than"
+            f"{opening} was learned: {self.held_out} held-out images {how}score clearly above"
             f" {self.against} (p = {self.p_value:.2g})."
         )

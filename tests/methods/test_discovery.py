@@ -10,7 +10,7 @@ from PIL import Image
 
 import cmodel_jax as cm
 from cmodel_jax import cli
-from cmodel_jax.methods.membership import object_probabilities, p_value
+from cmodel_jax.methods.membership import BACKGROUND, TWINS, object_probabilities, p_value, report
 from cmodel_jax.recognizers.outline import Outline
 from cmodel_jax.recognizers.records import found_object
 from cmodel_jax.vision.images import read_image
@@ -108,11 +108,13 @@ def test_equal_components_leave_an_image_undecided(models):
 def test_masks_lie_on_the_objects(models, tmp_path, cmodel):
     rng, corners = np.random.default_rng(5), [(10, 15), (60, 130)]
     folder = written([scene(rng, *corners, shape=(120, 200)), scene(rng)], tmp_path / "images")
-    cmodel("detect", models[0], folder, "--masks", tmp_path / "masks")
+    lines = cmodel("detect", models[0], folder, "--masks", tmp_path / "masks", "--json")
+    files = [json.loads(line)["mask"] for line in lines.splitlines()]
+    assert files == [str(tmp_path / f"masks/00{i}.png") for i in range(2)]
     truth = np.zeros((120, 200), bool)
     for row, column in corners:
         truth[row : row + SIDE, column : column + SIDE] = True
-    mask, empty = (np.asarray(Image.open(tmp_path / f"masks/00{i}.png")) > 0 for i in range(2))
+    mask, empty = (np.asarray(Image.open(file)) > 0 for file in files)
     assert truth[mask].mean() > 0.9
     assert mask[truth].mean() > 0.4
     assert not empty.any()
@@ -151,7 +153,7 @@ def test_learn_says_which_images_hold_the_object(tmp_path, cmodel):
 def test_learn_says_when_nothing_was_learned():
     rng = np.random.default_rng(8)
     with pytest.warns(cm.NothingLearnedWarning, match="Nothing was learned"):
-        recognizer = cm.learn(scenes(rng, 30, None), scenes(rng, 30, None), steps=20)
+        recognizer = cm.learn(scenes(rng, 50, None), scenes(rng, 50, None), steps=20)
     assert recognizer.report.learned is False
     assert not len(recognizer.report.members)
 
@@ -206,4 +208,14 @@ def test_chance_passes_the_test_as_seldom_as_it_should():
     assert 0.05 < np.mean(values <= 0.1) < 0.15
     assert p_value(np.arange(12) + 12.0, np.arange(12)) < 0.001
     assert p_value(np.ones(12), np.ones(12)) == 1
-    assert p_value(np.array([5, 6]), np.arange(3)) is None
+
+
+def test_few_images_leave_the_answer_open():
+    def learned(scores, clutter, against=BACKGROUND):
+        return report(scores, np.arange(len(scores)), clutter, against).learned
+
+    assert learned(np.array([5.0, 6]), np.arange(3.0)) is None
+    assert learned(np.arange(4.0) + 9, np.arange(8.0)) is True
+    assert learned(np.arange(12.0), np.arange(12.0)) is False
+    assert learned(np.arange(40.0) + 12, np.arange(40.0)) is True
+    assert learned(np.arange(40.0) + 12, np.arange(40.0), TWINS) is False

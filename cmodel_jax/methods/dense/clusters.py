@@ -6,12 +6,12 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from cmodel_jax.methods.dense.clutter import Clutter, patches
+from cmodel_jax.methods.dense.seeds import FAINT
 from cmodel_jax.parallel import thread_map
 from cmodel_jax.recognizers.search import landmark_stride, window
 from cmodel_jax.vision.pyramid import Place, Pyramid
 
 _DIMENSIONS = 128
-_FAINT = 40.0  # a squared length: shorter descriptors match nothing well
 _NEIGHBOURS = 0.5  # of an even cluster's size
 
 
@@ -43,7 +43,7 @@ def _similarities(
     def described(image: Pyramid, place: Place) -> np.ndarray:
         cells = patches(window(image, place, size, clutter.mean).cells, clutter.side)
         white = cells.reshape(*size, -1) @ clutter.whitening[1][:, :_DIMENSIONS]
-        return white / np.sqrt((white**2).sum(2, keepdims=True) + _FAINT)
+        return white / np.sqrt((white**2).sum(2, keepdims=True) + FAINT)
 
     flipped = [place._replace(mirrored=not place.mirrored) for place in places]
     both = np.stack(

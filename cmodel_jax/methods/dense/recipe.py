@@ -105,7 +105,7 @@ def learn(
     refine(second, second.likely, falling, _COARSER[1])
     # The held-out images of the object are scored before the last round learns from them too.
     last = rounds.survey(positives)
-    before = last.chance if sets.chance is sets.checked else rounds.log_ratios(sets.checked)
+    before = last.chance if sets.chance == sets.checked else rounds.log_ratios(sets.checked)
     is_object = last.likely
     refine(last, is_object, falling / 2)
     judged = is_object & sets.held if (is_object & sets.held).any() else is_object

@@ -19,7 +19,7 @@ _POSITIVES, _NEGATIVES = 100, 60  # the most images that are searched
 _BLOCK = 2
 _DIMENSIONS = 192
 _RIDGE = 0.3
-_FAINT = 40.0  # a squared length: shorter descriptors match nothing well
+FAINT = 40.0  # a squared length: shorter descriptors match nothing well
 _CANDIDATES, _FINALISTS = 3072, 128
 _SHARES = (0.15, 0.3, 0.45, 0.6, 0.6)  # of the images, whose matches are averaged in each round
 _KEPT = 0.7  # the share of a seed's matches that are trusted
@@ -154,7 +154,7 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
 @wide_jit
 def _normalised(table: Array, projection: Array) -> Array:
     white = einsum("np,pd->nd", table, projection)
-    return white * jax.lax.rsqrt((white**2).sum(1, keepdims=True) + _FAINT)
+    return white * jax.lax.rsqrt((white**2).sum(1, keepdims=True) + FAINT)
 
 
 @wide_jit

@@ -35,7 +35,9 @@ class Sets(NamedTuple):
     tested: Int[np.ndarray, "T"]  # likewise, of those held out
     plain: list[Pyramid]  # clutter to train against
     checked: list[Pyramid]  # and to calibrate on
-    chance: list[Pyramid]  # real images without the object: the same, or twins upside down
+    chance: list[
+        Pyramid
+    ]  # one of each shot among those, or twins upside down
     against: str  # which of those
 
     @classmethod
@@ -52,8 +54,10 @@ class Sets(NamedTuple):
             chance = [positives[i].upside_down() for i in np.argsort(~held)[:_TWINS]]
         else:
             alike = duplicate_groups([each.image for each in negatives])
-            plain, checked = _split(negatives, hold_out(alike, rng))
-            chance, against = checked, BACKGROUND
+            held_negatives = hold_out(alike, rng)
+            plain, checked = _split(negatives, held_negatives)
+            chance = [negatives[i] for i in one_of_each(alike, held_negatives)] or checked
+            against = BACKGROUND
         if unseen is seen or checked is plain:
             warnings.warn(NONE_HELD_OUT, stacklevel=4)
         distinct = one_of_each(groups, ~held)

@@ -11,7 +11,7 @@ from scipy.special import logsumexp
 
 from cmodel_jax.learning.weak_priors import WEAK_PRIORS
 from cmodel_jax.methods.calibration import line_after_joining, log_odds_line
-from cmodel_jax.methods.membership import BACKGROUND, narrowed, report
+from cmodel_jax.methods.membership import BACKGROUND, judged_again, narrowed, report
 from cmodel_jax.methods.posed.examples import Examples
 from cmodel_jax.methods.posed.refinement import refine
 from cmodel_jax.methods.posed.training import expectation_maximisation
@@ -76,12 +76,15 @@ class Recipe(NamedTuple):
             scenes = Scenes.concatenate([positive.originals, negative.originals[negative.tested]])
             return np.polyval(trained.line, trained.summed.log_ratio(scenes))
 
+        def scored(every: list[list[Trained]]) -> list[np.ndarray]:
+            return np.split(logsumexp([log_odds(own[0]) for own in every], 0), [kinds.shape[1]])
+
         every = list(map(ranked, kinds))
-        scores = logsumexp([log_odds(own[0]) for own in every], 0)
-        positive, negative = np.split(scores, [kinds.shape[1]])
-        told = report(positive, examples.positive.tested, negative, BACKGROUND, len(every[0]))
+        (positive, negative), tries = scored(every), sum(map(len, every))
+        told = report(positive, examples.positive.tested, negative, BACKGROUND, tries)
         if (fewer := narrowed(kinds, told)) is not None:
             every = list(map(ranked, fewer))
+            told = judged_again(told, *scored(every))
         members = [self._finished(own, max_side) for own in every]
         return replace(merge(members) if len(members) > 1 else members[0], report=told)
 
