@@ -146,7 +146,7 @@ class Trials:
             new_axes, old_axes = (
                 np.arange(mean.size).reshape(mean.shape)[i].ravel() for i in (kept, old)
             )
-            shape, presence = parent.model.shape, parent.model.presence
+            shape, presence = jax.device_get((parent.model.shape, parent.model.presence))
             mean[kept] = shape.mean[old]
             cov[np.ix_(new_axes, new_axes)] = shape.cov[np.ix_(old_axes, old_axes)]
             anchor = kept[presence.probs[old].argmax()]

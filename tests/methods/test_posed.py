@@ -125,7 +125,7 @@ def test_the_command_searches_exhaustively(star, joint, tmp_path, capsys):
     (expected,) = star.exhaustive.detect(path, angles=3, scales=[1, 1.2])
     assert json.loads(capsys.readouterr().out) == expected
     joint.save(model)
-    with pytest.raises(cm.InputError, match="needs a model of the method star"):
+    with pytest.raises(cm.InputError, match="needs one model of the method star"):
         cli.detect(model, [path], exhaustive=True)
 
 
