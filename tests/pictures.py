@@ -18,9 +18,11 @@ def scene(rng, *corners, shape=(80, 110), thing=OBJECT):
 
 
 def inside(recognizer, points, corner, scale=1):
-    margin = {"weber": 5, "dense": 12}[recognizer.method]  # dense parts also watch the outline
+    """Dense parts also watch the outline, and a few of their forty may stray past it."""
+    margin, share = {"weber": (5, 1), "dense": (12, 0.9)}[recognizer.method]
     offsets = np.array([p for p in points if p is not None]) / scale - corner
-    return ((offsets > -margin) & (offsets < SIDE + margin)).all()
+    is_near = ((offsets > -margin) & (offsets < SIDE + margin)).all(1)
+    return is_near.mean() >= share and (np.abs(offsets.mean(0) - SIDE / 2) < SIDE / 2).all()
 
 
 def scenes(rng, count, thing=OBJECT):

@@ -29,6 +29,7 @@ class OffsetNormalShape(Shape):
 
     mean: Float[Array, "F 2"]
     root: Float[Array, "2F 2F"]  # of the covariance
+    spread: Float[Array, ""]  # of the mean as given: a fit may rescale the figure, but not `sizes`
     sizes: tuple[float, float] = eqx.field(static=True)
 
     def __init__(
@@ -36,6 +37,7 @@ class OffsetNormalShape(Shape):
     ) -> None:
         figure = GaussianShape(mean, cov)
         self.mean, self.root = figure.mean, jnp.linalg.cholesky(figure.cov)
+        self.spread = _complex(self.mean).std()
         self.sizes = float(sizes[0]), float(sizes[1])
         self.invariance, self.origin = "translation", None
 
@@ -114,7 +116,9 @@ class OffsetNormalShape(Shape):
         rank = jnp.cumsum(present) * present
         sign = (rank == 2) * 1.0 - (rank == 1)
         own, usual = ((((sign[:, None] * each).sum(0)) ** 2).sum() for each in (x, self.mean))
-        return jax.lax.stop_gradient(jnp.sqrt(own / usual))
+        return jax.lax.stop_gradient(
+            jnp.sqrt(own / usual) * _complex(self.mean).std() / self.spread
+        )
 
 
 def _log_moments(mean: Array, cov: Array, most: int) -> Float[Array, "most+1"]:

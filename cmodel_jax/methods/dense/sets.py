@@ -35,9 +35,7 @@ class Sets(NamedTuple):
     tested: Int[np.ndarray, "T"]  # likewise, of those held out
     plain: list[Pyramid]  # clutter to train against
     checked: list[Pyramid]  # and to calibrate on
-    chance: list[
-        Pyramid
-    ]  # one of each shot among those, or twins upside down
+    chance: list[Pyramid]  # one of each shot among those, or twins upside down
     against: str  # which of those
 
     @classmethod
