@@ -15,6 +15,8 @@ from .learning.em import e_step as e_step
 from .learning.em import m_step as m_step
 from .learning.fitting import fit as fit
 from .learning.growing import grow as grow
+from .learning.motifs.chance import Significance as Significance
+from .learning.motifs.chance import against_chance as against_chance
 from .learning.runs import FitResult as FitResult
 from .learning.selection import Selection as Selection
 from .learning.selection import select_parts as select_parts
@@ -32,6 +34,7 @@ from .model.component import Statistics as Statistics
 from .model.constellation import Constellation as Constellation
 from .model.dense import DenseConstellation as DenseConstellation
 from .model.mixture import Mixture as Mixture
+from .model.motifs import Motifs as Motifs
 from .model.offset_normal import OffsetNormalShape as OffsetNormalShape
 from .model.offset_normal import bookstein as bookstein
 from .model.overdispersed import OverdispersedClutter as OverdispersedClutter

@@ -1,10 +1,13 @@
-"""Images to try the package on, made from the photographs that scikit-image ships."""
+"""Data to try the package on: images from those that scikit-image ships, and simulated points."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 from skimage import data
 
+from cmodel_jax.scenes import Scenes
 from cmodel_jax.vision.images import read_image, rescale
 
 # No photograph is in both halves, and none shows a human face.
@@ -36,6 +39,92 @@ def faces_in_clutter(seed: int = 0) -> tuple[Split, Split]:
         _split(faces[train], others[train], _TRAIN_PHOTOGRAPHS, rng),
         _split(faces[test], others[test], _TEST_PHOTOGRAPHS, rng),
     )
+
+
+class Simulated(NamedTuple):
+    scenes: Scenes  # one, in order of the first coordinate
+    instances: np.ndarray  # (M, F): each part's point, or -1 where it is missing
+    part_types: np.ndarray  # (F,)
+    mean: np.ndarray  # (F, D)
+
+
+def spike_sequences(
+    seed: int = 0,
+    *,
+    spikes: int = 100_000,
+    instances: int = 300,
+    seconds: float = 1000.0,
+    neurons: int = 100,
+    parts: int = 8,
+    span: float = 0.1,
+    jitter: float = 0.002,
+    presence: float = 0.8,
+    bursts: float = 0.0,
+    burst_width: float = 0.03,
+) -> Simulated:
+    """One recording, in which `parts` of the neurons now and then fire in order within `span`.
+
+    The neurons' rates are log-normal. A share `bursts` of the other spikes falls in Gaussian bursts
+    of 50 spikes on average, which all neurons share, each with a strength of its own.
+    """
+    rng = np.random.default_rng(seed)
+    part_types, mean = (
+        rng.permutation(neurons)[:parts],
+        np.sort(rng.uniform(0, span, (parts, 1)), 0),
+    )
+    shown = rng.random((instances, parts)) < presence
+    places = rng.uniform(0, seconds - span, (instances, 1, 1)) + mean
+    count, rates = spikes - shown.sum(), rng.lognormal(0, 0.5, neurons)
+    in_bursts, strengths = round(bursts * count), rates * rng.lognormal(0, 0.5, neurons)
+    onsets = rng.uniform(0, seconds, in_bursts // 50 + 1)
+    times = rng.normal(rng.choice(onsets, in_bursts), burst_width) % seconds
+    times = np.append(times, rng.uniform(0, seconds, count - in_bursts))
+    each = (strengths, in_bursts), (rates, count - in_bursts)
+    types = np.concatenate([rng.choice(neurons, n, p=own / own.sum()) for own, n in each])
+    motif = rng.normal(places, jitter), shown, part_types, mean
+    return _among(times[:, None], types, [seconds], *motif)
+
+
+def complexes(
+    seed: int = 0,
+    *,
+    points: int = 100_000,
+    instances: int = 300,
+    extent: tuple[float, ...] = (2000.0, 2000.0, 1000.0),
+    types: int = 4,
+    parts: int = 8,
+    radius: float = 20.0,
+    jitter: float = 1.0,
+    presence: float = 0.8,
+) -> Simulated:
+    """One field of molecules, in two or three dimensions, with complexes at any angle."""
+    rng, dims = np.random.default_rng(seed), len(extent)
+    part_types, mean = np.arange(parts) % types, rng.normal(size=(parts, dims))
+    mean *= radius * rng.uniform(0.6, 1, (parts, 1)) / np.linalg.norm(mean, axis=1, keepdims=True)
+    about_z = Rotation.from_rotvec(rng.uniform(0, 2 * np.pi, (instances, 1)) * [0, 0, 1])
+    turns = (about_z if dims == 2 else Rotation.random(instances, rng)).as_matrix()[:, :dims, :dims]
+    places = rng.uniform(radius, np.subtract(extent, radius), (instances, 1, dims))
+    shown = rng.random((instances, parts)) < presence
+    clutter = rng.uniform(0, extent, (points - shown.sum(), dims))
+    motif = rng.normal(places + mean @ turns.mT, jitter), shown, part_types, mean
+    return _among(clutter, rng.integers(types, size=len(clutter)), extent, *motif)
+
+
+def _among(
+    clutter: np.ndarray,
+    types: np.ndarray,
+    extent: Sequence[float],
+    places: np.ndarray,
+    shown: np.ndarray,
+    part_types: np.ndarray,
+    mean: np.ndarray,
+) -> Simulated:
+    points = np.vstack([places[shown], clutter])
+    types, order = np.append(part_types[shown.nonzero()[1]], types), np.argsort(points[:, 0])
+    instances = np.full(shown.shape, -1)
+    instances[shown] = np.argsort(order)[: shown.sum()]
+    scenes = Scenes.from_points([points[order]], [types[order]], extent)
+    return Simulated(scenes, instances, part_types, mean - mean.mean(0))
 
 
 def _split(

@@ -14,4 +14,4 @@ class EstimateWarning(UserWarning):
 
 
 class NothingLearnedWarning(UserWarning):
-    """Held-out images did not score clearly above chance. `Recognizer.report` has the test."""
+    """Held-out images did not score clearly above chance, or no motif stood out of the points."""

@@ -1,11 +1,12 @@
-"""How well scores separate images with the object from those without."""
+"""How well scores separate images with the object from those without, and instances are found."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from cmodel_jax.errors import InputError
+from cmodel_jax.model.finding import points_of
 
 
 class Roc(NamedTuple):
@@ -37,3 +38,17 @@ def roc(positive: ArrayLike, negative: ArrayLike) -> Roc:
         raise InputError("a ROC curve needs scores of both classes")
     labels = np.arange(len(positive) + len(negative)) < len(positive)
     return Roc(*roc_curve(labels, np.append(positive, negative), drop_intermediate=False)[:2])
+
+
+def recall_and_precision(table: Any, instances: ArrayLike) -> tuple[float, float]:
+    """Of a table from `find` on one scene, against the (M, F) true points, with -1 for missing.
+
+    A row is right if more than half of its points are of one instance, and no better row's are.
+    """
+    truth, found = np.asarray(instances), points_of(table)
+    owner = np.full(max(truth.max(initial=0), found.max(initial=0)) + 2, -1)
+    owner[truth[truth >= 0]] = np.nonzero(truth >= 0)[0]
+    owners = owner[found]
+    votes = ((owners[:, :, None] == owners[:, None]) & (owners[:, None] >= 0)).sum(2)
+    right = len(np.unique(owners[2 * votes > (found >= 0).sum(1, keepdims=True)]))
+    return right / max(len(truth), 1), right / max(len(found), 1)

@@ -8,7 +8,9 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cmodel_jax import windows
 from cmodel_jax.errors import InputError
+from cmodel_jax.ragged import ranks
 
 MAX_TYPES = 10_000
 
@@ -38,6 +40,9 @@ class Scenes:
     origin: np.ndarray  # (I, D)
     type_names: tuple[str, ...] | None = None
     mesh: jax.sharding.Mesh | None = None  # set by `shard`
+    # Of windows: each point's index in the scene that it was cut from, and each window's scene.
+    indices: np.ndarray | None = None  # (N,)
+    parents: np.ndarray | None = None  # (I,)
     plans: dict[Any, Any] = field(default_factory=dict, init=False)  # kept by models, for reuse
 
     def __post_init__(self) -> None:
@@ -93,7 +98,7 @@ class Scenes:
         *,
         coordinates: str | Sequence[str],
         extent: ArrayLike,
-        scene: str = "scene",
+        scene: str | None = "scene",
         type: str = "type",
         attributes: str | Sequence[str] = (),
         origin: ArrayLike = 0.0,
@@ -102,9 +107,10 @@ class Scenes:
         """Gather scenes from a pandas or polars frame, or a dict of arrays, with a row per point.
 
         `coordinates`, `scene`, `type` and `attributes` name columns. Scenes come in the order of
-        their first rows, or of `scene_ids`, which can also list scenes that have no rows.
+        their first rows, or of `scene_ids`, which can also list scenes that have no rows. With
+        `scene=None`, the table is one scene.
         """
-        ids = _column(table, scene).tolist()
+        ids = [0] * len(_column(table, type)) if scene is None else _column(table, scene).tolist()
         if any(_is_blank(name) for name in set(ids)):
             raise InputError(f"column {scene!r} has an empty value")
         listed = dict.fromkeys(ids) if scene_ids is None else np.asarray(scene_ids).tolist()
@@ -132,6 +138,11 @@ class Scenes:
             raise InputError("the scenes differ in dimensions, attributes or the naming of types")
         fields = ("points", "types", "attributes", "sizes", "extent", "origin")
         arrays: dict[str, Any] = {f: np.concatenate([getattr(s, f) for s in sets]) for f in fields}
+        if all(s.parents is not None for s in sets):
+            indices, parents = zip(*(s.numbers for s in sets), strict=True)
+            firsts = np.cumsum([0, *(own.max(initial=-1) + 1 for own in parents)])
+            arrays["parents"] = np.concatenate([*map(np.add, parents, firsts)])
+            arrays["indices"] = np.concatenate(indices)
         joined = cls(**arrays, mesh=sets[0].mesh)
         names = sorted({name for s in sets for name in s.type_names or ()})
         types = [np.searchsorted(names, s.type_names)[s.types] for s in sets if s.type_names]
@@ -165,6 +176,23 @@ class Scenes:
         sums = [np.bincount(self.scene_index, x, len(self)) for x in self.points.T]
         return np.stack(sums, 1) / np.maximum(self.sizes, 1)[:, None]
 
+    @property
+    def numbers(self) -> tuple[np.ndarray, np.ndarray]:
+        """`indices` and `parents`, which for scenes that are no windows are their own."""
+        if self.indices is None or self.parents is None:
+            return ranks(self.sizes), np.arange(len(self))
+        return self.indices, self.parents
+
+    def windows(self, size: ArrayLike, stride: ArrayLike | None = None) -> "Scenes":
+        """Cut each scene into a grid of windows, by default half of their `size` apart.
+
+        Both are numbers, or (D,). Points keep their coordinates, and `indices` gives their numbers
+        in the uncut scene. Empty windows are kept, and the last ones end with the extent.
+        """
+        size = per_scene(size, 1, self.dims, "size")[0]
+        stride = size / 2 if stride is None else per_scene(stride, 1, self.dims, "stride")[0]
+        return windows.cut(windows.joined(self)[0], size, stride)
+
     def counts(self, n_types: int) -> np.ndarray:
         """How many points each scene has of each of the first `n_types` types."""
         cell = (self.scene_index * n_types + self.types)[self.types < n_types]
@@ -188,13 +216,14 @@ class Scenes:
     def where(self, keep: np.ndarray) -> "Scenes":
         """Keep the points for which this (N,) mask is true."""
         rows = np.flatnonzero(keep)
-        return replace(
-            self,
-            points=self.points[rows],
-            types=self.types[rows],
-            attributes=self.attributes[rows],
-            sizes=np.diff(np.searchsorted(rows, np.cumsum(self.sizes)), prepend=0),
-        )
+        sizes = np.diff(np.searchsorted(rows, np.cumsum(self.sizes)), prepend=0)
+        return self.with_rows(rows, sizes)
+
+    def with_rows(self, rows: np.ndarray, sizes: np.ndarray, **changes: Any) -> "Scenes":
+        """These points, in scenes of these sizes. `changes` replace other fields."""
+        per_point = ("points", "types", "attributes", "indices")
+        kept = {name: a[rows] for name in per_point if (a := getattr(self, name)) is not None}
+        return replace(self, sizes=sizes, **kept | changes)
 
     def of_types(self, types: Sequence[int]) -> "Scenes":
         """Keep the points of these types, which are renumbered in the order given."""
@@ -219,16 +248,9 @@ class Scenes:
         if np.ndim(sizes) == 0:
             return self._scene(starts, sizes)
         rows = np.repeat(starts, sizes) + ranks(sizes)
-        return Scenes(
-            self.points[rows],
-            self.types[rows],
-            self.attributes[rows],
-            sizes,
-            self.extent[index],
-            self.origin[index],
-            self.type_names,
-            self.mesh,
-        )
+        own = {"extent": self.extent[index], "origin": self.origin[index]}
+        parents = None if self.parents is None else self.parents[index]
+        return self.with_rows(rows, sizes, parents=parents, **own)
 
     def __repr__(self) -> str:
         return f"Scenes({len(self)} scenes, {len(self.points)} points in {self.dims}-D)"
@@ -236,11 +258,6 @@ class Scenes:
     def _scene(self, start: Any, size: Any) -> Scene:
         rows = slice(start, start + size)
         return Scene(self.points[rows], self.types[rows], self.attributes[rows])
-
-
-def ranks(sizes: np.ndarray) -> np.ndarray:
-    """Count from 0 within each of the consecutive groups of these sizes."""
-    return np.arange(sizes.sum()) - np.repeat(np.cumsum(sizes) - sizes, sizes)
 
 
 def encode_types(labels: np.ndarray) -> tuple[np.ndarray, tuple[str, ...] | None]:

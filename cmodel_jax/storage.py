@@ -29,6 +29,7 @@ _MODULES = {
     "PoissonClutter": "model.clutter",
     "OverdispersedClutter": "model.overdispersed",
     "Mixture": "model.mixture",
+    "Motifs": "model.motifs",
     "GaussianAttributes": "model.attributes",
     "PosedShape": "model.posed",
     "PosedStar": "model.posed",

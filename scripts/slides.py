@@ -17,8 +17,8 @@ from cmodel_jax.methods.posed.recipe import DIMENSIONS, MAX_SIDE, REGIONS, STEPS
 from cmodel_jax.methods.posed.training import Grower
 from cmodel_jax.methods.scale_invariant import joint_from
 from cmodel_jax.parallel import thread_map
+from cmodel_jax.ragged import ranks
 from cmodel_jax.recognizers.regions import Summed
-from cmodel_jax.scenes import ranks
 
 PARTS = 8
 # The shape, its parts, and the regions in an image.

@@ -11,7 +11,8 @@ from jaxtyping import Float
 
 from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import Constellation
-from cmodel_jax.scenes import Scenes, per_scene, ranks
+from cmodel_jax.ragged import ranks
+from cmodel_jax.scenes import Scenes, per_scene
 
 
 def pad(

@@ -14,7 +14,7 @@ from jaxtyping import Array, Int
 
 from cmodel_jax.errors import InputError
 from cmodel_jax.inference.potentials import presence_patterns
-from cmodel_jax.scenes import ranks
+from cmodel_jax.ragged import ranks
 
 MAX_PARTS = 16
 MAX_HYPOTHESES = 10**12

@@ -21,7 +21,7 @@ from cmodel_jax.inference.potentials import (
     PosedGaussian,
     Potentials,
 )
-from cmodel_jax.scenes import ranks
+from cmodel_jax.ragged import ranks
 
 MAX_PARTS = 64
 MAX_CANDIDATES = 4000

@@ -15,8 +15,9 @@ from scipy import ndimage
 from scipy.special import xlogy
 from skimage.measure import block_reduce
 
-from cmodel_jax.learning.starts import Family, pairs_of
+from cmodel_jax.learning.starts import Family
 from cmodel_jax.parallel import thread_map
+from cmodel_jax.ragged import pairs_of
 from cmodel_jax.scenes import Scenes
 
 _CELLS = 2**16  # of a histogram of offsets

@@ -11,16 +11,19 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from cmodel_jax.inference.local.rotations import as_rotations
 from cmodel_jax.learning.checkpoint import Checkpoint
+from cmodel_jax.learning.motifs.fitting import MotifFitter
 from cmodel_jax.learning.restarts import TRIAL_ITERATIONS, Restarts, bind
 from cmodel_jax.learning.runs import FitResult, Runner, result_of
-from cmodel_jax.learning.starts import ClutterKind, Covariance, Family
+from cmodel_jax.learning.starts import ClutterKind, Covariance, Family, is_auto, seed_of
 from cmodel_jax.learning.units import from_unit_spread
 from cmodel_jax.model.assignment import MAX_COMPONENTS
 from cmodel_jax.model.choice import Method
 from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import Constellation, number_parts
 from cmodel_jax.model.mixture import Mixture
+from cmodel_jax.model.motifs import Motifs
 from cmodel_jax.model.planning import each_batch
 from cmodel_jax.model.shape import Invariance
 from cmodel_jax.scenes import Scenes
@@ -43,9 +46,10 @@ def fit(
     clutter: ClutterKind = "poisson",
     components: int | Literal["auto"] | None = None,
     share: float | Literal["learn"] | None = None,
+    rotations: Any = None,
     method: Method = "auto",
     priors: "Priors | None" = None,
-    init: Constellation | Mixture | None = None,
+    init: Constellation | Mixture | Motifs | None = None,
     n_init: int | None = None,
     max_iter: int = 1000,
     tol: float = 1e-4,
@@ -55,16 +59,19 @@ def fit(
 
     Attributes of the points, if they have any, are modelled as Gaussian. The model is a `Mixture`
     if `components` or `share` is given, or a prior on the share, and otherwise a `Constellation`.
+    Over `Scenes.windows`, or with `rotations`, it is `Motifs`, whose share is always learned.
 
     Parameters
     ----------
     scenes : `Scenes`, or batches of them that can be iterated over again and again
-    part_types : (F,) the type of each part, as numbers or names; or such a list for each component
+    part_types : (F,) the type of each part, as numbers or names; or such a list for each component.
+        Over windows, "auto" chooses them from the data
     key : for drawing the starts; seed 0 if not given
     covariance : "full", "diagonal", or "star" with part 0 as the landmark
     clutter : "poisson", or "overdispersed" for counts that vary more than that
     components : of a mixture; "auto" adds them for as long as BIC improves
     share : of the scenes that hold an object, or "learn"; by default all do
+    rotations : that the object may take: (K, D, D) matrices, or a number to spread evenly
     method : as in `log_ratio`, but where "auto" would search, each E-step takes one small sample
     priors : `cm.bayes.Priors`, which make the result the posterior's mode
     init : a model to start from instead, whose part types and components are kept
@@ -79,8 +86,34 @@ def fit(
         "an iterator can be read only once, and EM reads its batches at every step: pass a"
         " sequence, or an object with __iter__",
     )
-    seed = np.asarray(jax.random.bits(jax.random.key(0) if key is None else key, (4,), "uint32"))
+    seed = seed_of(key)
     rng = np.random.default_rng(seed)
+    kinds = invariance, "joint" if priors and priors.need_a_table else presence, covariance, clutter
+    if (
+        getattr(scenes, "parents", None) is not None
+        or rotations is not None
+        or isinstance(init, Motifs)
+    ):
+        require(isinstance(scenes, Scenes), "motifs are learned from Scenes, not from batches")
+        assert isinstance(scenes, Scenes)
+        require(len(scenes.points), "there are no points to fit")
+        refused = {
+            "invariance": invariance != "translation",
+            "clutter": clutter != "poisson",
+            "components": components == "auto",
+            "share": share not in (None, "learn"),
+            "n_init": n_init,
+            "checkpoint": checkpoint,
+        }
+        for name, is_given in refused.items():
+            require(not is_given, f"over windows or rotations, fit does not take this {name}")
+        rotations = getattr(init, "rotations", None) if rotations is None else rotations
+        turns = None if rotations is None else as_rotations(rotations, scenes.dims)
+        fitter = MotifFitter(scenes, turns, method, priors, max_iter, tol, rng)
+        if init is not None:
+            return fitter.fit(_each(_checked(init, part_types, components)))
+        return fitter.fit(_families(part_types, components, scenes.type_names, *kinds))
+    require(not is_auto(part_types), "the data choose part_types only for scenes.windows(size)")
     sample, is_whole = _sample(scenes, rng)
     require(len(sample), "there are no scenes to fit")
     named = priors.named if priors else {}
@@ -90,7 +123,6 @@ def fit(
         require(share in (None, "learn"), "give share or a prior on it, not both")
         share = "learn"
     mixes = components is not None or share is not None
-    kinds = invariance, "joint" if priors and priors.need_a_table else presence, covariance, clutter
     trial = min(max_iter, TRIAL_ITERATIONS)
     settings = kinds, components, share, method, n_init, tol, trial, priors and priors.fingerprint()
     if init is None:
@@ -110,7 +142,7 @@ def fit(
             return result
         init = result.model
     else:
-        init = _going_on(init, part_types, components, share)
+        init = _going_on(_checked(init, part_types, components), components, share)
         described = [own.part_types for own in _each(init)], jax.tree.leaves(init)
         saved = Checkpoint(checkpoint, sample, (described, settings))
     bound = bind(priors, init, sample, share == "learn")
@@ -145,6 +177,8 @@ def _families(
     require(
         is_count or components in (None, "auto"), f"components is 1 to {MAX_COMPONENTS} or 'auto'"
     )
+    if is_auto(part_types):
+        return [Family((), names, *kinds)] * int(components or 1)
     if len(part_types) and all(np.ndim(own) for own in part_types):
         require(
             components in (None, "auto", len(part_types)),
@@ -158,20 +192,24 @@ def _families(
 
 
 def _each(model: Any) -> list[Constellation]:
-    return list(model.components) if isinstance(model, Mixture) else [model]
+    return list(model.components) if isinstance(model, Mixture | Motifs) else [model]
 
 
-def _going_on(init: Any, part_types: Any, components: Any, share: Any) -> Any:
-    """`init`, checked against the other arguments, and as a mixture if they ask for a share."""
+def _checked(init: Any, part_types: Any, components: Any) -> Any:
     each = _each(init)
     require(components in (None, len(each)), f"init has {len(each)} components, not {components}")
     if part_types is not None:
         given = _families(part_types, len(each), each[0].type_names)
         same = [own.part_types for own in given] == [own.part_types for own in each]
         require(same, "part_types differ from those of init")
+    return init
+
+
+def _going_on(init: Any, components: Any, share: Any) -> Any:
+    """`init`, as a mixture if the other arguments ask for one."""
     if share is None and components is None:
         return init
-    mixture = init if isinstance(init, Mixture) else Mixture(each)
+    mixture = init if isinstance(init, Mixture) else Mixture([init])
     if share == "learn":  # EM cannot leave a share of 1
         share = min(float(mixture.share), 0.99)
     return mixture if share is None else replace(mixture, share=share)

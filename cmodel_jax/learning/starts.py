@@ -3,9 +3,10 @@
 from typing import Any, Literal, NamedTuple, get_args
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 from scipy.spatial import KDTree
 
 from cmodel_jax.inference.plan import MAX_PARTS
@@ -18,7 +19,8 @@ from cmodel_jax.model.overdispersed import OverdispersedClutter
 from cmodel_jax.model.presence import IndependentPresence, JointPresence, Presence
 from cmodel_jax.model.shape import GaussianShape, Invariance, NormalShape
 from cmodel_jax.model.star import StarShape
-from cmodel_jax.scenes import Scenes, ranks
+from cmodel_jax.ragged import pairs_of
+from cmodel_jax.scenes import Scenes
 
 Covariance = Literal["full", "diagonal", "star"]
 ClutterKind = Literal["poisson", "overdispersed"]
@@ -84,6 +86,15 @@ class Family(NamedTuple):
         )
 
 
+def is_auto(part_types: Any) -> bool:
+    return isinstance(part_types, str) and part_types == "auto"
+
+
+def seed_of(key: PRNGKeyArray | None) -> np.ndarray:
+    """For NumPy's generator. Without a key, it is that of seed 0."""
+    return np.asarray(jax.random.bits(jax.random.key(0) if key is None else key, (4,), "uint32"))
+
+
 def spread(scenes: Scenes) -> float:
     """How far points typically lie from each other's mean, along one axis."""
     centred = scenes.points - scenes.centres[scenes.scene_index]
@@ -145,15 +156,6 @@ def likely_offset(scenes: Scenes, anchor_type: int, part_type: int) -> tuple[np.
     offsets = tree.data[:: 1 + tree.n // 200]
     radius = _radius(tree, offsets, len(scenes))
     return offsets[radius.argmin()], radius.min()
-
-
-def pairs_of(first: np.ndarray, second: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """Indices of the first `most` pairs of equal values in two sorted arrays."""
-    start, stop = (np.searchsorted(first, second, side) for side in ("left", "right"))
-    counts = (stop - start)[np.cumsum(stop - start) <= most]
-    return np.repeat(start[: len(counts)], counts) + ranks(counts), np.repeat(
-        np.arange(len(counts)), counts
-    )
 
 
 def _offsets(scenes: Scenes, anchor_type: int | None, part_type: int) -> KDTree:

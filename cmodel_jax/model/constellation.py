@@ -154,7 +154,8 @@ class Constellation(eqx.Module):
 
         The columns are `scene`, `score`, `component`, the centre `x0`, `x1`... and each part's
         point `part0`, `part1`... (-1 if missing). The score is log R of the scene without the
-        points of better objects, and is above `threshold`.
+        points of better objects, and is above `threshold`. For windows, and for scenes far larger
+        than the object, it is the log odds of an instance there, as in `Motifs.find`.
         """
         return finding.find([self], np.ones(1), scenes, threshold, method)
 

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from scipy.special import logsumexp
 
 from cmodel_jax.model import queries
 from cmodel_jax.model.choice import Method, choose_method
 from cmodel_jax.model.planning import plan
-from cmodel_jax.scenes import Scenes, ranks
+from cmodel_jax.model.sites import Sought, all_instances, check_local, is_large
+from cmodel_jax.ragged import ranks
+from cmodel_jax.scenes import Scenes
 
 if TYPE_CHECKING:
     from cmodel_jax.model.constellation import Constellation
@@ -24,6 +26,10 @@ def find(
     method: Method,
 ) -> dict[str, np.ndarray]:
     """The table of `Constellation.find`, for a mixture of these models."""
+    if scenes.parents is not None or all(is_large(scenes, model) for model in models):
+        for model in models:
+            check_local(model)
+        return find_locally([Sought(model) for model in models], scenes, threshold, method)
     parts, number = max(len(model.part_types) for model in models), ranks(scenes.sizes)
     sums = [choose_method(model, scenes, method, None, 1) for model in models]
     layouts: list[Any] = [None] * len(models)
@@ -52,8 +58,37 @@ def find(
         keep[rows] = False
         scenes, number = scenes.where(keep), number[keep]
 
-    scene, score, component, centres, points = map(np.concatenate, zip(*rounds, strict=True))
-    columns = {"scene": scene, "score": score, "component": component}
+    return _table(*map(np.concatenate, zip(*rounds, strict=True)))
+
+
+def find_locally(
+    every: Sequence[Sought], scenes: Scenes, threshold: float, method: Method
+) -> dict[str, np.ndarray]:
+    """The same table, from scenes that are too large to be summed whole, or from their windows."""
+    field, found, component = all_instances(every, scenes, method)
+    (indices, parents), scene = field.scenes.numbers, field.scene_at(found.centres)
+    centres = found.centres - field.corners[scene] + field.scenes.origin[scene]
+    turned = {} if every[0].rotations is None else {"rotation": found.rotation}
+    points = np.append(indices, -1)[found.rows]
+    table = _table(parents[scene], found.scores, component, centres, points, **turned)
+    return {name: values[table["score"] > threshold] for name, values in table.items()}
+
+
+def points_of(table: Any) -> Int[np.ndarray, "M F"]:
+    """The columns of the parts, from such a table or a data frame of it."""
+    names = [name for name in getattr(table, "columns", table) if name.startswith("part")]
+    return np.column_stack([np.asarray(table[name]) for name in names])
+
+
+def _table(
+    scene: np.ndarray,
+    score: np.ndarray,
+    component: np.ndarray,
+    centres: np.ndarray,
+    points: np.ndarray,
+    **more: np.ndarray,
+) -> dict[str, np.ndarray]:
+    columns = {"scene": scene, "score": score, "component": component, **more}
     columns |= {f"x{d}": values for d, values in enumerate(centres.T)}
     columns |= {f"part{f}": values for f, values in enumerate(points.T)}
     order = np.lexsort((-score, scene))

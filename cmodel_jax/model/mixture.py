@@ -41,7 +41,7 @@ class Mixture(eqx.Module):
         weights: ArrayLike | None = None,
         share: ArrayLike = 1.0,
     ) -> None:
-        _check_alike(components)
+        check_alike(components)
         self.components = tuple(among_clutter_of(each, components[0]) for each in components)
         self.weights, self.share = as_weights(weights, len(components)), as_floats(share)
         require(self.share.ndim == 0, "share must be one number")
@@ -56,7 +56,7 @@ class Mixture(eqx.Module):
         """
         mixtures = [model if isinstance(model, Mixture) else cls([model]) for model in models]
         models = [own for mixture in mixtures for own in mixture.components]
-        _check_alike(models)
+        check_alike(models)
         outer, first = as_weights(weights, len(mixtures)), models[0]
         weights = jnp.concatenate([w * m.weights for w, m in zip(outer, mixtures, strict=True)])
         sides = [_clutter_side(_in_area_of(model, first)) for model in models]
@@ -158,7 +158,7 @@ def _in_area_of(model: Any, other: Any) -> Constellation:
     return eqx.tree_at(lambda m: (m.clutter.counts, m.clutter.log_area), model, moved)
 
 
-def _check_alike(models: Sequence[Constellation]) -> None:
+def check_alike(models: Sequence[Constellation]) -> None:
     are_models = len(models) and all(isinstance(model, Constellation) for model in models)
     require(are_models, "a mixture is made of one or more Constellations")
     kinds = {(m.type_names, m.clutter.n_types, type(m.attributes)) for m in models}

@@ -8,7 +8,8 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from cmodel_jax.inference.plan import round_up
 from cmodel_jax.model.component import as_floats
-from cmodel_jax.scenes import Scenes, ranks
+from cmodel_jax.ragged import ranks
+from cmodel_jax.scenes import Scenes
 
 if TYPE_CHECKING:
     from cmodel_jax.model.constellation import Constellation

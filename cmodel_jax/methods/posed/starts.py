@@ -11,7 +11,8 @@ from jaxtyping import Float, Int
 from cmodel_jax.inference.frames import Frame
 from cmodel_jax.inference.potentials import LOG_PADDING
 from cmodel_jax.inference.xla import einsum, wide_jit
-from cmodel_jax.scenes import Scenes, ranks
+from cmodel_jax.ragged import ranks
+from cmodel_jax.scenes import Scenes
 
 SCENES = 96  # of each side, which is all that starts look at
 

@@ -1,0 +1,1 @@
+"""Find where in a large field of points the sum over hypotheses is worth taking."""

@@ -1,0 +1,1 @@
+"""Learn what recurs in one long recording or one large field of points."""
