@@ -46,6 +46,7 @@ class Simulated(NamedTuple):
     instances: np.ndarray  # (M, F): each part's point, or -1 where it is missing
     part_types: np.ndarray  # (F,)
     mean: np.ndarray  # (F, D)
+    centres: np.ndarray  # (M, D)
 
 
 def spike_sequences(
@@ -81,8 +82,8 @@ def spike_sequences(
     times = np.append(times, rng.uniform(0, seconds, count - in_bursts))
     each = (strengths, in_bursts), (rates, count - in_bursts)
     types = np.concatenate([rng.choice(neurons, n, p=own / own.sum()) for own, n in each])
-    motif = rng.normal(places, jitter), shown, part_types, mean
-    return _among(times[:, None], types, [seconds], *motif)
+    motif = places, shown, part_types, mean
+    return _among(times[:, None], types, [seconds], *motif, rng.normal(0, jitter, places.shape))
 
 
 def complexes(
@@ -106,8 +107,9 @@ def complexes(
     places = rng.uniform(radius, np.subtract(extent, radius), (instances, 1, dims))
     shown = rng.random((instances, parts)) < presence
     clutter = rng.uniform(0, extent, (points - shown.sum(), dims))
-    motif = rng.normal(places + mean @ turns.mT, jitter), shown, part_types, mean
-    return _among(clutter, rng.integers(types, size=len(clutter)), extent, *motif)
+    motif = places + mean @ turns.mT, shown, part_types, mean
+    noise = rng.normal(0, jitter, motif[0].shape)
+    return _among(clutter, rng.integers(types, size=len(clutter)), extent, *motif, noise)
 
 
 def _among(
@@ -118,13 +120,14 @@ def _among(
     shown: np.ndarray,
     part_types: np.ndarray,
     mean: np.ndarray,
+    noise: np.ndarray,
 ) -> Simulated:
-    points = np.vstack([places[shown], clutter])
+    points = np.vstack([(places + noise)[shown], clutter])
     types, order = np.append(part_types[shown.nonzero()[1]], types), np.argsort(points[:, 0])
     instances = np.full(shown.shape, -1)
     instances[shown] = np.argsort(order)[: shown.sum()]
     scenes = Scenes.from_points([points[order]], [types[order]], extent)
-    return Simulated(scenes, instances, part_types, mean - mean.mean(0))
+    return Simulated(scenes, instances, part_types, mean - mean.mean(0), places.mean(1))
 
 
 def _split(

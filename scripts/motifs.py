@@ -13,7 +13,7 @@ from cmodel_jax.datasets import Simulated, complexes, spike_sequences
 SPIKE_WINDOW, MOLECULE_WINDOW, ROTATIONS = 0.2, 80.0, 1000
 
 
-def learned(data: Simulated, window: float, **options: Any) -> tuple[Any, dict, str]:
+def learned(data: Simulated, window: float, **options: Any) -> tuple[dict, str]:
     start = time.perf_counter()
     model = cm.fit(data.scenes.windows(window), "auto", **options).model
     middle = time.perf_counter()
@@ -24,52 +24,52 @@ def learned(data: Simulated, window: float, **options: Any) -> tuple[Any, dict, 
         f"recall {recall:.1%}, precision {precision:.1%}, {'right' if is_right else 'wrong'} types,"
         f" {middle - start:.1f} s to fit and {time.perf_counter() - middle:.1f} s to find"
     )
-    return model, table, line
+    return table, line
 
 
 def spikes(seed: int) -> Iterator[str]:
-    yield learned(spike_sequences(seed), SPIKE_WINDOW)[2]
+    yield learned(spike_sequences(seed), SPIKE_WINDOW)[1]
 
 
 def molecules(seed: int) -> Iterator[str]:
-    yield learned(complexes(seed), MOLECULE_WINDOW, rotations=ROTATIONS)[2]
+    yield learned(complexes(seed), MOLECULE_WINDOW, rotations=ROTATIONS)[1]
 
 
 def harder(seed: int) -> Iterator[str]:
     for options in {"bursts": 0.5}, {"seconds": 200}, {"parts": 5}:
-        yield f"{options}: {learned(spike_sequences(seed, **options), SPIKE_WINDOW)[2]}"
+        yield f"{options}: {learned(spike_sequences(seed, **options), SPIKE_WINDOW)[1]}"
     options = {"parts": 20, "span": 0.5, "jitter": 0.01, "presence": 0.6}
-    yield f"{options}: {learned(spike_sequences(seed, **options), 1.0)[2]}"
+    yield f"{options}: {learned(spike_sequences(seed, **options), 1.0)[1]}"
     for options in {"extent": (1000,) * 3}, {"parts": 5, "types": 5}, {"types": 1}:
         data = complexes(seed, **options)
-        yield f"{options}: {learned(data, MOLECULE_WINDOW, rotations=ROTATIONS)[2]}"
+        yield f"{options}: {learned(data, MOLECULE_WINDOW, rotations=ROTATIONS)[1]}"
     data = complexes(seed, extent=(10_000, 10_000))
-    yield f"in a plane: {learned(data, MOLECULE_WINDOW, rotations=36)[2]}"
+    yield f"in a plane: {learned(data, MOLECULE_WINDOW, rotations=36)[1]}"
 
 
 def growth(seed: int) -> Iterator[str]:
     """At one density. Each size runs twice, so that the second has nothing to compile."""
     for k in 1, 10:
         data = spike_sequences(seed, spikes=100_000 * k, instances=300 * k, seconds=1000 * k)
-        field = complexes(
-            seed, points=100_000 * k, instances=300 * k, extent=(2000 * k, 2000, 1000)
-        )
+        extent = 2000 * k, 2000, 1000
+        field = complexes(seed, points=100_000 * k, instances=300 * k, extent=extent)
         for run in "first", "second":
-            yield f"spikes x {k}, {run}: {learned(data, SPIKE_WINDOW)[2]}"
-            yield f"molecules x {k}, {run}: {learned(field, MOLECULE_WINDOW, rotations=ROTATIONS)[2]}"
+            yield f"spikes x {k}, {run}: {learned(data, SPIKE_WINDOW)[1]}"
+            line = learned(field, MOLECULE_WINDOW, rotations=ROTATIONS)[1]
+            yield f"molecules x {k}, {run}: {line}"
 
 
 def hours(seed: int) -> Iterator[str]:
-    """Eleven hours with a jitter of 1 ms. Errors are of the centre, against the true spikes'."""
+    """Eleven hours with a jitter of 1 ms. Errors are of the centre, against the true one."""
     data = spike_sequences(seed, spikes=1_000_000, instances=3300, seconds=39_600, jitter=0.001)
-    model, table, line = learned(data, SPIKE_WINDOW)
-    times, shown = data.scenes.points[data.instances, 0], data.instances >= 0
-    centres = np.average(times - data.mean.T, 1, shown + 1e-300)
+    table, line = learned(data, SPIKE_WINDOW)
+    centres = data.centres[:, 0]
     errors = np.abs(table["x0"] - centres[:, None]).min(1)
     yield line
     for hour in 0, 10:
         own = errors[centres // 3600 == hour]
-        yield f"hour {hour}: {np.mean(own < 0.002):.1%} found, median error {1e3 * np.median(own):.3f} ms"
+        found, median = np.mean(own < 0.002), 1e3 * np.median(own)
+        yield f"hour {hour}: {found:.1%} within 2 ms, median error {median:.3f} ms"
 
 
 def bursts(seed: int) -> Iterator[str]:

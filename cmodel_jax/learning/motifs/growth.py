@@ -24,6 +24,7 @@ _APART = 3.5  # deviations between parts of one type
 _CLEAR_PEAK, _PART_COST = 3.5, 15.0  # in deviations, and in log likelihood
 _BATCH, _FINALISTS = 6, 2  # of seeds
 _DECISIVE = 4.0  # the mean log odds of the instances, past which no more seeds are tried
+_CROWDED, _COMPANY = 0.05, 4  # the share of the points that are nearest to so many others
 _SEED_POSES = 30_000
 _LAVISH = 1e12  # instances: at such a rate, no match is dropped
 _FINEST = 1e-4  # of the reach: the least deviation
@@ -39,6 +40,10 @@ class Grown(NamedTuple):
         gain = (np.logaddexp(0, self.matches.scores) - self.matches.weights).sum()
         return float(gain - _PART_COST * (len(self.template.types) - 1))
 
+    @property
+    def is_decisive(self) -> bool:
+        return bool(self.merit > _DECISIVE * self.matches.weights.sum() + 10 * _PART_COST)
+
 
 class Grower(NamedTuple):
     field: Field
@@ -49,12 +54,25 @@ class Grower(NamedTuple):
     def best(self, rng: np.random.Generator) -> Grown | None:
         """None if no points lie within reach of each other."""
         size = 3 if self.rotates and (not self.quota or self.quota.total() > 2) else 2
-        own = (
-            self.field.where(np.isin(self.field.types, [*self.quota])) if self.quota else self.field
-        )
-        if len(own.points) < size:
+        if len(self.field.points) < size:
             return None
-        reach, near = (seed_reach(field, self.reach, size) for field in (own, self.field))
+        near = seed_reach(self.field, self.reach, size)
+        best = self._best_of(self._sprouts(size, near, rng), near, rng)
+        if best and best.is_decisive:
+            return best
+        # Triangles of few types are lost in dense clutter, unless the motif is denser still.
+        crowded = self._replace(field=_most_crowded(self.field))
+        other = self.rotates and self._best_of(crowded._sprouts(size, near, rng), near, rng)
+        return max(filter(None, (best, other)), key=lambda grown: grown.merit, default=None)
+
+    def _sprouts(self, size: int, near: float, rng: np.random.Generator) -> list[Grown]:
+        """Seeds of `size` points with two more parts, the best first."""
+        own = self.field
+        if self.quota:
+            own = own.where(np.isin(own.types, list(self.quota)))
+        if len(own.points) < size:
+            return []
+        reach = seed_reach(own, self.reach, size)
         seeds = find_seeds(own, reach, size, self.rotates, self.quota, rng)
         jobs, tried = list(zip(seeds, rng.spawn(len(seeds)), strict=True)), list[Grown]()
 
@@ -64,13 +82,16 @@ class Grower(NamedTuple):
         for first in range(0, len(jobs), _BATCH):
             tried += thread_map(sprouted, jobs[first : first + _BATCH], alone=0)
             tried.sort(key=lambda grown: -grown.merit)
-            if tried[0].merit > _DECISIVE * tried[0].matches.weights.sum() + 10 * _PART_COST:
+            if tried[0].is_decisive:
                 break
+        return tried
 
+    def _best_of(self, sprouts: list[Grown], near: float, rng: np.random.Generator) -> Grown | None:
         def finished(job: tuple[Grown, np.random.Generator]) -> Grown:
-            return self._finished(job[0], near, job[1])
+            template = job[0].template._replace(intensities=self.field.intensities)
+            return self._finished(template, near, job[1])
 
-        finalists = zip(tried[:_FINALISTS], rng.spawn(_FINALISTS), strict=False)
+        finalists = zip(sprouts, rng.spawn(_FINALISTS), strict=False)
         return max(thread_map(finished, finalists, alone=0), key=lambda g: g.merit, default=None)
 
     def _planted(self, seed: Seed) -> Grown:
@@ -85,15 +106,14 @@ class Grower(NamedTuple):
         template = self._dispersed(template._replace(rate=template.rate * np.exp(-good)))
         return Grown(template, matches._replace(scores=matches.scores - good))
 
-    def _finished(self, grown: Grown, near: float, rng: np.random.Generator) -> Grown:
+    def _finished(self, template: Template, near: float, rng: np.random.Generator) -> Grown:
         """Each search adds the instances that lack the parts known before."""
         while True:
-            before = len(grown.template.types)
-            grown = self.searched(grown.template)
-            grown = self._extended(grown, min(2 * before, MAX_PARTS), near, rng)
-            if len(grown.template.types) == before:
+            before = len(template.types)
+            grown = self._extended(self.searched(template), min(2 * before, MAX_PARTS), near, rng)
+            template = grown.template
+            if len(template.types) == before:
                 break
-        template = grown.template
         kept = template.presence > _LEAST_PRESENCE
         if not self.quota and template.anchors < kept.sum() < len(kept):
             return self.searched(template.of_parts(kept))
@@ -197,6 +217,11 @@ class Grower(NamedTuple):
             presence=((seen + 0.5) / (weights.sum() + 1)).clip(0.02, _MOST_PRESENCE),
             rate=count / self.field.volume,
         )
+
+
+def _most_crowded(field: Field) -> Field:
+    distances = field.tree.query(field.points, [_COMPANY + 1])[0][:, 0]
+    return field.where(distances <= np.quantile(distances, _CROWDED, method="lower"))
 
 
 def _centred(template: Template) -> Template:
