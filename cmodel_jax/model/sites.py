@@ -179,7 +179,7 @@ def instances(sought: Sought, field: Field, area: float, method: Method) -> Inst
     if sought.rate is None:
         scores -= np.log(template.rate * field.volume)
         scores += np.log(likeliest_count(scores))
-    chosen = np.arange(len(ratios)) * ratios.shape[1] + ratios.argmax(1)
+    chosen = np.arange(len(ratios)) * rotation.shape[1] + ratios.argmax(1)
     best, positions = (each[chosen] for each in queries.locate(model, scenes, planned))
     rows = np.append(rows, -1)[np.where(best >= 0, best + scenes.starts[chosen, None], -1)]
     shifts, turn = np.nan_to_num(positions.mean(1)), rotation.ravel()[chosen]

@@ -33,6 +33,9 @@ def as_rotations(given: Any, dims: int) -> Float[np.ndarray, "K D D"]:
 
 def best_turns(cross: Float[np.ndarray, "M D D"]) -> Float[np.ndarray, "M D D"]:
     """Kabsch's rotations, from the sums of the outer products of targets and sources."""
+    if cross.shape[1] == 2:
+        angles = np.arctan2(cross[:, 1, 0] - cross[:, 0, 1], cross[:, 0, 0] + cross[:, 1, 1])
+        return _in_plane(angles)
     left, _, right = np.linalg.svd(cross)
     left[:, :, -1] *= np.sign(np.linalg.det(left @ right))[:, None]
     return left @ right
@@ -58,10 +61,14 @@ def small_turns(mean: Float[np.ndarray, "F D"]) -> Float[np.ndarray, "F*D axes"]
     return np.reshape(moves, (len(moves), -1)).T
 
 
+def _in_plane(angles: np.ndarray) -> Float[np.ndarray, "K 2 2"]:
+    cos, sin = np.cos(angles), np.sin(angles)
+    return np.stack([cos, -sin, sin, cos], 1).reshape(-1, 2, 2)
+
+
 def _evenly(count: int, dims: int) -> Float[np.ndarray, "K D D"]:
     if dims == 2:
-        angles = 2 * np.pi * np.arange(count)[:, None] / count
-        return Rotation.from_rotvec(angles * [0, 0, 1]).as_matrix()[:, :2, :2]
+        return _in_plane(2 * np.pi * np.arange(count) / count)
     steps = np.arange(count) + 0.5
     radii = np.sqrt([steps / count, 1 - steps / count])
     circles = radii * np.exp(2j * np.pi * steps / np.array(_SPIRAL)[:, None])

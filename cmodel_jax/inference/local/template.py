@@ -61,6 +61,15 @@ class Template(NamedTuple):
         types, mean, std, presence = (values[parts] for values in self[:4])  # type: ignore[index]
         return self._replace(types=types, mean=mean - mean.mean(0), std=std, presence=presence)
 
+    def with_part(self, kind: int, place: np.ndarray, std: float, presence: float) -> "Template":
+        mean = np.vstack([self.mean, place])
+        return self._replace(
+            types=np.append(self.types, kind),
+            mean=mean - mean.mean(0),
+            std=np.append(self.std, std),
+            presence=np.append(self.presence, presence),
+        )
+
     def posed(self, points: Float[np.ndarray, "M F D"], shares: np.ndarray) -> tuple:
         """The centres and turns that fit these points best."""
         weights, dims = self._weights(shares), self.mean.shape[1]

@@ -22,7 +22,7 @@ from cmodel_jax.learning.runs import FitResult, Runner, result_of
 from cmodel_jax.learning.starts import Family
 from cmodel_jax.model.choice import Method
 from cmodel_jax.model.clutter import PoissonClutter
-from cmodel_jax.model.component import require
+from cmodel_jax.model.component import as_floats, require
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import data_without_plan
 from cmodel_jax.model.mixture import Mixture, among_clutter_of
@@ -71,7 +71,7 @@ class MotifFitter(NamedTuple):
         field = (
             Field.of(self.scenes) if isinstance(first, Family) else field_for(first, self.scenes)
         )
-        field, results, templates = dithered(field, self.rng), [], []
+        field, results, templates = dithered(field, self.rng), list[FitResult](), list[Template]()
         types = field.scenes.n_types if isinstance(first, Family) else first.clutter.n_types
         for start in starts:
             template, matches = grown = self._grown(start, field, area)
@@ -139,7 +139,9 @@ class MotifFitter(NamedTuple):
         model = family.start(template.mean, np.diag(np.repeat(variances, field.dims)), data)  # type: ignore[arg-type]
         if family.presence == "joint":
             return model
-        return eqx.tree_at(lambda m: m.presence, model, IndependentPresence(template.presence))
+        return eqx.tree_at(
+            lambda m: m.presence, model, IndependentPresence(as_floats(template.presence))
+        )
 
 
 def reach_of(scenes: Scenes) -> float:

@@ -1,6 +1,7 @@
 """Grow a template from a seed: align its matches, and add what recurs around them."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ _WIDTHS = 3.0, 6.0, 12.0  # of the cells in which parts are sought, in deviation
 _APART = 3.5  # deviations between parts of one type
 _CLEAR_PEAK, _PART_COST = 3.5, 15.0  # in deviations, and in log likelihood
 _BATCH, _FINALISTS = 6, 2  # of seeds
+_PROMISING = 50.0  # the merit of a seed that is worth finishing
 _DECISIVE = 4.0  # the mean log odds of the instances, past which no more seeds are tried
 _CROWDED, _COMPANY = 0.05, 4  # the share of the points that are nearest to so many others
 _SEED_POSES = 30_000
@@ -57,50 +59,50 @@ class Grower(NamedTuple):
         if len(self.field.points) < size:
             return None
         near = seed_reach(self.field, self.reach, size)
-        best = self._best_of(self._sprouts(size, near, rng), near, rng)
-        if best and best.is_decisive:
-            return best
         # Triangles of few types are lost in dense clutter, unless the motif is denser still.
-        crowded = self._replace(field=_most_crowded(self.field))
-        other = self.rotates and self._best_of(crowded._sprouts(size, near, rng), near, rng)
-        return max(filter(None, (best, other)), key=lambda grown: grown.merit, default=None)
+        fields = [_most_crowded(self.field), self.field] if self.rotates else [self.field]
+        sprouts, finished = list[Grown](), list[Grown]()
+        for field in fields:
+            for batch in self._replace(field=field)._sprouts(size, near, rng):
+                sprouts += batch
+                finished += self._finalists([g for g in batch if g.merit > _PROMISING], near, rng)
+                if finished and (best := max(finished, key=_merit)).is_decisive:
+                    return best
+        return max(finished or self._finalists(sprouts, near, rng), key=_merit, default=None)
 
-    def _sprouts(self, size: int, near: float, rng: np.random.Generator) -> list[Grown]:
-        """Seeds of `size` points with two more parts, the best first."""
+    def _sprouts(self, size: int, near: float, rng: np.random.Generator) -> Iterator[list[Grown]]:
+        """Seeds of `size` points with up to two more parts, a few at a time."""
         own = self.field
         if self.quota:
             own = own.where(np.isin(own.types, list(self.quota)))
         if len(own.points) < size:
-            return []
+            return
         reach = seed_reach(own, self.reach, size)
         seeds = find_seeds(own, reach, size, self.rotates, self.quota, rng)
-        jobs, tried = list(zip(seeds, rng.spawn(len(seeds)), strict=True)), list[Grown]()
+        jobs = list(zip(seeds, rng.spawn(len(seeds)), strict=True))
 
         def sprouted(job: tuple[Seed, np.random.Generator]) -> Grown:
             return self._extended(self._planted(job[0]), size + 2, near, job[1])
 
         for first in range(0, len(jobs), _BATCH):
-            tried += thread_map(sprouted, jobs[first : first + _BATCH], alone=0)
-            tried.sort(key=lambda grown: -grown.merit)
-            if tried[0].is_decisive:
-                break
-        return tried
+            yield list(thread_map(sprouted, jobs[first : first + _BATCH], alone=0))
 
-    def _best_of(self, sprouts: list[Grown], near: float, rng: np.random.Generator) -> Grown | None:
+    def _finalists(
+        self, sprouts: list[Grown], near: float, rng: np.random.Generator
+    ) -> list[Grown]:
         def finished(job: tuple[Grown, np.random.Generator]) -> Grown:
             template = job[0].template._replace(intensities=self.field.intensities)
             return self._finished(template, near, job[1])
 
-        finalists = zip(sprouts, rng.spawn(_FINALISTS), strict=False)
-        return max(thread_map(finished, finalists, alone=0), key=lambda g: g.merit, default=None)
+        ranked = sorted(sprouts, key=_merit, reverse=True)
+        return list(thread_map(finished, zip(ranked, rng.spawn(_FINALISTS), strict=False), alone=0))
 
     def _planted(self, seed: Seed) -> Grown:
         """With a rate at which a good match has even odds."""
         field, size = self.field, len(seed.types)
-        parts = seed.points - seed.points.mean(0), *np.outer([seed.std, _MOST_PRESENCE], [1] * size)
-        template = Template(
-            seed.types, *parts, field.intensities, _LAVISH / field.volume, self.rotates
-        )
+        mean, rate = seed.points - seed.points.mean(0), _LAVISH / field.volume
+        std, presence = np.full(size, seed.std), np.full(size, _MOST_PRESENCE)
+        template = Template(seed.types, mean, std, presence, field.intensities, rate, self.rotates)
         matches = search(self._dispersed(template), field, _SEED_POSES + len(field.points))
         good = np.quantile(matches.scores, 0.9) if len(matches.scores) else np.log(_LAVISH)
         template = self._dispersed(template._replace(rate=template.rate * np.exp(-good)))
@@ -129,23 +131,23 @@ class Grower(NamedTuple):
 
     def _extended(self, grown: Grown, most: int, near: float, rng: np.random.Generator) -> Grown:
         """One part at a time, since a symmetric seed also shows mirror images of the others."""
-        most, failures = min(most, self.quota.total()) if self.quota else most, 0
-        while len(grown.template.types) < most and failures < 2 and len(grown.matches.scores):
-            strength, template = self._with_part(grown, near, rng)
-            if strength == -np.inf or (strength < _CLEAR_PEAK and not self.quota):
+        most = min(most, self.quota.total()) if self.quota else most
+        while len(grown.template.types) < most and len(grown.matches.scores):
+            tried: list[Grown] = []
+            for template in self._with_part(grown, near, rng):
+                centres = grown.matches.placed(grown.template.mean[:1] - template.mean[:1])[:, 0]
+                matches = template.looked_up(self.field, grown.matches._replace(centres=centres))
+                tried.append(self._improved(Grown(template, matches)))
+                if tried[-1].merit > grown.merit:
+                    break
+            larger = max(tried, key=_merit, default=None)
+            if larger is None or (larger.merit <= grown.merit and not self.quota):
                 break
-            centres = grown.matches.placed(grown.template.mean[:1] - template.mean[:1])[:, 0]
-            matches = template.looked_up(self.field, grown.matches._replace(centres=centres))
-            larger = self._improved(Grown(template, matches))
-            if self.quota or larger.merit > grown.merit:
-                grown = larger
-            else:
-                failures += 1
+            grown = larger
         return grown
 
-    def _with_part(
-        self, grown: Grown, near: float, rng: np.random.Generator
-    ) -> tuple[float, Template]:
+    def _with_part(self, grown: Grown, near: float, rng: np.random.Generator) -> list[Template]:
+        """With a part at the clearest peak of each resolution, the finest first."""
         template, matches = grown
         std = float(np.median(template.std))
         within = self.reach if self.quota else min(self.reach, near + template.radius)
@@ -159,7 +161,7 @@ class Grower(NamedTuple):
         if self.quota:
             is_open &= np.isin(kinds, list(self.quota - Counter(template.types.tolist())))
         if not is_open.any():
-            return -np.inf, template
+            return []
         peaks, weights = [], weights[match]
         for width in np.multiply(_WIDTHS, std):
             histogram = Histogram(width, len(kinds), rng)
@@ -170,10 +172,10 @@ class Grower(NamedTuple):
             best = np.where(is_open, strength, -np.inf).argmax()
             cell = (kinds == kinds[best]) & (slots == slots[best])
             place = np.average(offsets[cell], 0, weights[cell] + 1e-30)
-            peaks.append((strength[best], (kinds[best], place, max(width / 3, std), _PRESENCE)))
-        strength, part = max(peaks, key=lambda peak: peak[0])
-        longer = (np.concatenate([a, [b]]) for a, b in zip(template, part, strict=False))
-        return strength, _centred(Template(*longer, *template[4:]))
+            part = kinds[best], place, max(width / 3, std), _PRESENCE
+            peaks.append((strength[best], template.with_part(*part)))
+        least = min(_CLEAR_PEAK, max(peak[0] for peak in peaks) if self.quota else np.inf)
+        return [larger for strength, larger in peaks if strength >= least]
 
     def _around(self, matches: Matches, radius: float) -> tuple[np.ndarray, ...]:
         """For each point near a match and not its own: the match, type, and place in its frame."""
@@ -212,7 +214,8 @@ class Grower(NamedTuple):
         squares = (owned * (((misses - shift) ** 2).mean(2) + taken[:, None])).sum(0)
         pooled = (squares.sum() + (template.std**2).mean()) / (seen.sum() + 1)
         std = np.sqrt((squares + _POOLED * pooled) / (seen + _POOLED))
-        return _centred(template._replace(mean=template.mean + shift))._replace(
+        return template._replace(
+            mean=template.mean + shift - shift.mean(0),
             std=std.clip(_FINEST * self.reach, self.reach / 4),
             presence=((seen + 0.5) / (weights.sum() + 1)).clip(0.02, _MOST_PRESENCE),
             rate=count / self.field.volume,
@@ -224,5 +227,5 @@ def _most_crowded(field: Field) -> Field:
     return field.where(distances <= np.quantile(distances, _CROWDED, method="lower"))
 
 
-def _centred(template: Template) -> Template:
-    return template._replace(mean=template.mean - template.mean.mean(0))
+def _merit(grown: Grown) -> float:
+    return grown.merit
