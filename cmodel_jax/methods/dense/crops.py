@@ -13,8 +13,8 @@ from cmodel_jax.methods.dense.growth import Grown
 from cmodel_jax.methods.dense.refinement import Example
 
 # As shares of a crop's sides: how far its centre and its size may stray, and what agreement fills.
-_STRAY, _FILLED = np.array([[0.15], [0.3]]), 0.7
-_USUAL = 0.7  # of the images
+_STRAY, _FILLED = np.array([[0.15], [0.3]]), 0.75
+_USUAL = 0.85  # of the images
 
 
 def boxed_as_cropped(grown: Grown, examples: Sequence[Example]) -> Grown:

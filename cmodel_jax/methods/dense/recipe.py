@@ -36,6 +36,7 @@ _SMALLER = 2.0  # detection looks for objects this much smaller than the usual o
 _COARSER = 2 ** (2 / 6), 2 ** (3 / 6)  # in the first two rounds
 _FEW_DOUBTED, _RAISED = 0.1, 0.3  # shares of the images, and of the held-out doubted ones
 _ABOVE_CLUTTER = 0.9  # a quantile
+_GAIN = 1.0  # in deviations of the clutter
 _STEPS = 180  # in each of three rounds, for up to 400 images
 
 
@@ -94,19 +95,21 @@ def learn(
     # What the first views miss may be hard and not absent. If learning from such images raises
     # their held-out like above clutter, they hold the object.
     doubted = ~first.likely
-    on_trial = doubted.mean() > _FEW_DOUBTED
+    on_trial, witnesses, acquitted = doubted.mean() > _FEW_DOUBTED, doubted & sets.held, False
     refine(first, ~sets.held & (on_trial | ~doubted), steady, _COARSER[0])
-    if on_trial and (doubted & sets.held).sum() > 1:
-        trial = rounds.survey(list(compress(positives, doubted & sets.held)))
-        if np.mean(trial.log_ratios > np.quantile(trial.chance, _ABOVE_CLUTTER)) < _RAISED:
+    if on_trial and witnesses.sum() > 1:
+        trial = rounds.survey(list(compress(positives, witnesses)))
+        raised = np.mean(trial.log_ratios > np.quantile(trial.chance, _ABOVE_CLUTTER))
+        gain = np.mean(trial.deviations - first.deviations[witnesses])
+        if not (acquitted := bool(raised >= _RAISED or gain > _GAIN)):
             refiner.reset()
             refine(first, ~sets.held & ~doubted, steady, _COARSER[0])
     second = rounds.survey(sets.seen, _COARSER[1])
-    refine(second, second.likely, falling, _COARSER[1])
+    refine(second, second.likely | acquitted, falling, _COARSER[1])
     # The held-out images of the object are scored before the last round learns from them too.
     last = rounds.survey(positives)
     before = last.chance if sets.chance == sets.checked else rounds.log_ratios(sets.checked)
-    is_object = last.likely
+    is_object = last.likely | acquitted
     refine(last, is_object, falling / 2)
     judged = is_object & sets.held if (is_object & sets.held).any() else is_object
     after, blank = rounds.log_ratios(sets.checked), rounds.log_ratios([sets.blank])[0]

@@ -26,6 +26,11 @@ class Survey(NamedTuple):
         return np.array([hit.log_ratio for hit in self.hits])
 
     @property
+    def deviations(self) -> Float[np.ndarray, "I"]:
+        """From chance."""
+        return (self.log_ratios - np.median(self.chance)) / (self.chance.std() + 1e-9)
+
+    @property
     def likely(self) -> Bool[np.ndarray, "I"]:
         return worth_learning(self.log_ratios, self.chance)
 
