@@ -26,7 +26,6 @@ _CLEAR_PEAK, _PART_COST = 3.5, 15.0  # in deviations, and in log likelihood
 _BATCH, _FINALISTS = 6, 2  # of seeds
 _PROMISING = 50.0  # the merit of a seed that is worth finishing
 _DECISIVE = 4.0  # the mean log odds of the instances, past which no more seeds are tried
-_CROWDED, _COMPANY = 0.05, 4  # the share of the points that are nearest to so many others
 _SEED_POSES = 30_000
 _LAVISH = 1e12  # instances: at such a rate, no match is dropped
 _FINEST = 1e-4  # of the reach: the least deviation
@@ -59,15 +58,12 @@ class Grower(NamedTuple):
         if len(self.field.points) < size:
             return None
         near = seed_reach(self.field, self.reach, size)
-        # Triangles of few types are lost in dense clutter, unless the motif is denser still.
-        fields = [_most_crowded(self.field), self.field] if self.rotates else [self.field]
         sprouts, finished = list[Grown](), list[Grown]()
-        for field in fields:
-            for batch in self._replace(field=field)._sprouts(size, near, rng):
-                sprouts += batch
-                finished += self._finalists([g for g in batch if g.merit > _PROMISING], near, rng)
-                if finished and (best := max(finished, key=_merit)).is_decisive:
-                    return best
+        for batch in self._sprouts(size, near, rng):
+            sprouts += batch
+            finished += self._finalists([g for g in batch if g.merit > _PROMISING], near, rng)
+            if finished and max(finished, key=_merit).is_decisive:
+                break
         return max(finished or self._finalists(sprouts, near, rng), key=_merit, default=None)
 
     def _sprouts(self, size: int, near: float, rng: np.random.Generator) -> Iterator[list[Grown]]:
@@ -91,8 +87,7 @@ class Grower(NamedTuple):
         self, sprouts: list[Grown], near: float, rng: np.random.Generator
     ) -> list[Grown]:
         def finished(job: tuple[Grown, np.random.Generator]) -> Grown:
-            template = job[0].template._replace(intensities=self.field.intensities)
-            return self._finished(template, near, job[1])
+            return self._finished(job[0].template, near, job[1])
 
         ranked = sorted(sprouts, key=_merit, reverse=True)
         return list(thread_map(finished, zip(ranked, rng.spawn(_FINALISTS), strict=False), alone=0))
@@ -220,11 +215,6 @@ class Grower(NamedTuple):
             presence=((seen + 0.5) / (weights.sum() + 1)).clip(0.02, _MOST_PRESENCE),
             rate=count / self.field.volume,
         )
-
-
-def _most_crowded(field: Field) -> Field:
-    distances = field.tree.query(field.points, [_COMPANY + 1])[0][:, 0]
-    return field.where(distances <= np.quantile(distances, _CROWDED, method="lower"))
 
 
 def _merit(grown: Grown) -> float:
