@@ -133,7 +133,10 @@ class Scenes:
 
     @classmethod
     def concatenate(cls, sets: Sequence["Scenes"]) -> "Scenes":
-        """Join sets of scenes. Named types are matched by name."""
+        """Join sets of scenes. Named types are matched by name.
+
+        Sets of windows are taken to be of different scenes. Beside plain scenes they become plain.
+        """
         if len({(s.dims, s.attributes.shape[1], s.type_names is None) for s in sets if len(s)}) > 1:
             raise InputError("the scenes differ in dimensions, attributes or the naming of types")
         fields = ("points", "types", "attributes", "sizes", "extent", "origin")

@@ -26,7 +26,10 @@ def cut(scenes: "Scenes", size: Float[np.ndarray, "D"], stride: Float[np.ndarray
         )
     steps = np.ceil(((scenes.extent - size) / stride - 1e-9).clip(0)) + 1
     steps = np.minimum(steps, np.ceil(scenes.extent / stride))
-    count, copies = steps.prod(1).sum(), len(scene) * np.minimum(size / stride, steps.max(0)).prod()
+    count, copies = (
+        steps.prod(1).sum(),
+        len(scene) * np.minimum(size / stride, steps.max(0, initial=1)).prod(),
+    )
     if count > MAX_WINDOWS or copies > MAX_COPIES:
         raise InputError(
             f"{count:.3g} windows with {copies:.3g} points in all are past the limits of"
@@ -65,9 +68,8 @@ def cut(scenes: "Scenes", size: Float[np.ndarray, "D"], stride: Float[np.ndarray
 
 def joined(scenes: "Scenes") -> tuple["Scenes", float]:
     """The scenes that windows were cut from, with the points that they hold, and their volume."""
-    volume = float(scenes.extent.prod(1).sum())
     if scenes.parents is None or not len(scenes):
-        return scenes, volume
+        return scenes, float(scenes.extent.prod(1).sum())
     index = scenes.numbers[0]
     parents, parent = np.unique(scenes.parents, return_inverse=True)
     scene = parent[scenes.scene_index]
@@ -76,6 +78,12 @@ def joined(scenes: "Scenes") -> tuple["Scenes", float]:
     np.minimum.at(low, parent, scenes.origin)
     np.maximum.at(high, parent, scenes.origin + scenes.extent)
     sizes = np.bincount(scene[rows], minlength=len(parents))
-    # Space is covered as many times over as the points are.
-    volume *= len(rows) / len(index) if len(index) else 1
+    # Along each axis, a window counts up to where the next begins.
+    starts = scenes.origin - low[parent] + 2 * parent[:, None] * (high - low).max(0)
+    volume = float(np.minimum(scenes.extent.T, [*map(_to_next, starts.T)]).prod(0).sum())
     return scenes.with_rows(rows, sizes, extent=high - low, origin=low, parents=parents), volume
+
+
+def _to_next(values: np.ndarray) -> np.ndarray:
+    distinct, number = np.unique(values, return_inverse=True)
+    return np.diff(distinct, append=np.inf)[number]

@@ -26,7 +26,8 @@ def test_each_window_holds_the_points_inside_it_with_their_indices(dims, size, s
             np.testing.assert_array_equal(cut, uncut[own])
     assert (windows.extent <= size).all()
     if (stride or 0) <= size:
-        again, _ = joined(windows)
+        again, volume = joined(windows)
+        assert volume == pytest.approx(scenes.extent.prod(1).sum())
         np.testing.assert_array_equal(again.points, scenes.points)
         np.testing.assert_allclose(again.extent, scenes.extent)
 

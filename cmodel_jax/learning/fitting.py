@@ -157,6 +157,10 @@ def _sample(scenes: Scenes | Iterable[Scenes], rng: np.random.Generator) -> tupl
         held: list[Any] = []
         for batch in each_batch(scenes):
             require(isinstance(batch, Scenes), "fit takes Scenes, not a plan")
+            require(
+                getattr(batch, "parents", None) is None,
+                "join batches of windows with Scenes.concatenate",
+            )
             count, points = sum(map(len, held)), sum(len(each.points) for each in held)
             if not (is_whole := count < _SAMPLE_SCENES and points < _SAMPLE_POINTS):
                 break

@@ -1,6 +1,8 @@
 """What is measured at a point besides its position."""
 
 import abc
+from dataclasses import fields
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -96,6 +98,12 @@ class GaussianAttributes(Attributes):
         """The means and the deviations, of the parts and then of each type's clutter."""
         mean = jnp.concatenate([self.part_mean, self.clutter_mean])
         return mean, jnp.concatenate([self.part_std, self.clutter_std])
+
+
+def clutter_fields(attributes: Attributes | None) -> dict[str, Any]:
+    """Those whose names begin with that word. They have a row for each type."""
+    names = [] if attributes is None else [field.name for field in fields(attributes)]
+    return {name: getattr(attributes, name) for name in names if name.startswith("clutter")}
 
 
 def _of_type(data: Data) -> Bool[Array, "T N"]:

@@ -1,5 +1,6 @@
 """Every object in each scene: take the best hypothesis, remove its points, and repeat."""
 
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -76,7 +77,9 @@ def find_locally(
 
 def points_of(table: Any) -> Int[np.ndarray, "M F"]:
     """The columns of the parts, from such a table or a data frame of it."""
-    names = [name for name in getattr(table, "columns", table) if name.startswith("part")]
+    names = [
+        name for name in getattr(table, "columns", table) if re.fullmatch(r"part\d+", str(name))
+    ]
     return np.column_stack([np.asarray(table[name]) for name in names])
 
 

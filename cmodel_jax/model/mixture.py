@@ -1,7 +1,7 @@
 """Several constellations among one clutter (chapter 8 of the thesis)."""
 
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from cmodel_jax import storage
 from cmodel_jax.inference.potentials import safe_log
 from cmodel_jax.model import finding, queries
 from cmodel_jax.model.assignment import Assignment, as_weights
+from cmodel_jax.model.attributes import clutter_fields
 from cmodel_jax.model.choice import Method
 from cmodel_jax.model.clutter import PoissonClutter
 from cmodel_jax.model.component import as_floats, concrete, require
@@ -144,9 +145,7 @@ def among_clutter_of(model: Constellation, other: Constellation) -> Constellatio
 
 
 def _clutter_side(model: Constellation) -> tuple[Any, ...]:
-    """The clutter, and the fields of the attributes whose names begin with that word."""
-    names = [] if model.attributes is None else [f.name for f in fields(model.attributes)]
-    return model.clutter, *(getattr(model.attributes, n) for n in names if n.startswith("clutter"))
+    return model.clutter, *clutter_fields(model.attributes).values()
 
 
 def _in_area_of(model: Any, other: Any) -> Constellation:

@@ -1,7 +1,7 @@
 """Instances among very many points: each likely pose becomes a small scene, summed as any other."""
 
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from cmodel_jax.inference.local.matching import claims, likeliest_count, search
 from cmodel_jax.inference.local.rotations import nearest, small_turns
 from cmodel_jax.inference.local.template import GATE, Matches, Template
 from cmodel_jax.model import queries
+from cmodel_jax.model.attributes import clutter_fields
 from cmodel_jax.model.choice import Method
 from cmodel_jax.model.clutter import PoissonClutter
 from cmodel_jax.model.component import as_floats, require
@@ -27,7 +28,7 @@ SITE_ODDS = 1e-3  # of an instance, before its points are seen: sites are given 
 
 _CANDIDATES = 3  # for each part
 _SUMMED_ROTATIONS = 4
-_CROWDED, _ROOMY = 256, 100  # a large scene's points, and its volume over the motif's
+CROWDED, _ROOMY = 256, 100  # a large scene's points, and its volume over the motif's
 
 
 class Sought(NamedTuple):
@@ -76,7 +77,13 @@ def is_large(scenes: Scenes, model: Any) -> bool:
         return False
     span = np.ptp(model.shape.mean, axis=0) + 2 * GATE * np.sqrt(model.shape.cov.diagonal().max())
     room = np.maximum(scenes.extent / span, 1).prod(1)
-    return bool(((scenes.sizes > _CROWDED) & (room > _ROOMY)).any())
+    return bool(((scenes.sizes > CROWDED) & (room > _ROOMY)).any())
+
+
+def usual_area(scenes: Scenes) -> float:
+    """Of a window, since the last ones may be cut short; or the mean of other scenes."""
+    areas = scenes.extent.prod(1) if len(scenes) else np.ones(1)
+    return float(areas.mean() if scenes.parents is None else areas.max())
 
 
 def field_for(model: "Constellation", scenes: Scenes) -> Field:
@@ -115,10 +122,8 @@ def by_part(model: "Constellation", template: Template) -> "Constellation":
     counts = template.intensities[template.types] * SITE_ODDS / template.rate
     attributes: Any = model.attributes
     if attributes is not None:
-        names = [field.name for field in fields(attributes) if field.name.startswith("clutter")]
-        attributes = replace(
-            attributes, **{name: getattr(attributes, name)[template.types] for name in names}
-        )
+        rows = {name: each[template.types] for name, each in clutter_fields(attributes).items()}
+        attributes = replace(attributes, **rows)
     parts = range(len(template.types))
     return type(model)(parts, model.shape, model.presence, PoissonClutter(counts), attributes)
 
@@ -193,7 +198,7 @@ def all_instances(
 ) -> tuple[Field, Instances, Int[np.ndarray, "M"]]:
     """Those of several models, and whose each is. A point goes to the best that has it."""
     field = field_for(every[0].model, scenes)
-    area = float(scenes.extent.prod(1).mean()) if len(scenes) else 1.0
+    area = usual_area(scenes)
     each = [instances(sought, field, area, method) for sought in every]
     parts = max(own.rows.shape[1] for own in each)
     each = [

@@ -175,6 +175,21 @@ def test_bursts_and_a_coarse_clock_are_no_motif(width, tick):
     assert found <= 1
 
 
+def with_doublets(scenes):
+    (times, types, _), rng = scenes[0], np.random.default_rng(0)
+    again = rng.random(len(types)) < 0.5
+    later = times[again] + rng.normal(0.006, 0.0005, (again.sum(), 1))
+    both = [np.vstack([times, later])], [np.append(types, types[again])]
+    return cm.Scenes.from_points(*both, scenes.extent)
+
+
+def test_doublets_are_no_motif_and_hide_none():
+    nulls = (spike_sequences(seed, **SMALL | {"instances": 0}).scenes for seed in range(6))
+    found = [cm.against_chance(with_doublets(s).windows(0.2), surrogates=19).found for s in nulls]
+    assert sum(found) <= 1
+    assert cm.against_chance(with_doublets(SPIKES.scenes).windows(0.2), surrogates=19).found
+
+
 def test_a_sequence_among_bursts_beats_drawn_and_given_surrogates():
     scenes = spike_sequences(4, bursts=0.6, **SMALL).scenes
     windows, rng = scenes.windows(0.2), np.random.default_rng(0)
@@ -219,6 +234,10 @@ def test_pictures_mark_what_was_found(sequence, complex_):
         (lambda w: cm.fit(w, "auto", share=0.3), "does not take this share"),
         (lambda w: cm.fit(SPIKES.scenes, "auto"), "only for scenes.windows"),
         (lambda w: cm.fit(MOLECULES.scenes, "auto", rotations=[-np.eye(3)] * 2), "mirrors"),
+        (lambda w: cm.fit(MOLECULES.scenes, "auto", rotations=9), "pass scenes.windows"),
+        (lambda w: cm.fit([w[:9], w[9:]], [0, 1]), "join batches of windows"),
+        (lambda w: cm.against_chance(w[::4]), "leave gaps"),
+        (lambda w: cm.against_chance(w, None), "one list of types"),
         (lambda w: cm.against_chance(w, surrogates=5), "19 surrogates"),
         (lambda w: cm.against_chance(SPIKES.scenes), "pass scenes.windows"),
         (lambda w: cm.against_chance(w, surrogates=[MOLECULES.scenes] * 19), "must have the data"),

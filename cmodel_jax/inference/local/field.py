@@ -46,7 +46,10 @@ class Field:
 
     @cached_property
     def intensities(self) -> Float[np.ndarray, "T"]:
-        return (np.bincount(self.types, minlength=self.scenes.n_types) + 0.5) / self.volume
+        return self.intensities_of(self.scenes.n_types)
+
+    def intensities_of(self, n_types: int) -> Float[np.ndarray, "T"]:
+        return (np.bincount(self.types, minlength=n_types) + 0.5) / self.volume
 
     @cached_property
     def probes(self) -> Float[np.ndarray, "P D"]:
@@ -69,13 +72,14 @@ class Field:
 
     def pairs(self, first: int, second: int, low: float, high: float) -> Int[np.ndarray, "2 M"]:
         """Points of two types that lie from `low` to `high` apart, in order of the first."""
-        if self._pairs.get((first, second), (0,))[0] < high:
+        known = self._pairs.get((first, second), (0,))  # another thread may replace it
+        if known[0] < high:
             (rows, tree), (others, other) = self.of_type(first), self.of_type(second)
             near = tree.sparse_distance_matrix(other, 1.2 * high, output_type="ndarray")
-            near = near[np.argsort(near["i"])]
+            near = near[np.argsort(near["i"] * len(others) + near["j"])]
             both = np.array([rows[near["i"]], others[near["j"]]])
-            self._pairs[first, second] = 1.2 * high, both, near["v"]
-        _, both, distances = self._pairs[first, second]
+            known = self._pairs[first, second] = 1.2 * high, both, near["v"]
+        _, both, distances = known
         return both[:, (distances >= low) & (distances <= high) & (both[0] != both[1])]
 
     def scene_at(self, places: np.ndarray) -> Int[np.ndarray, "M"]:

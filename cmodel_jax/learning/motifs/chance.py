@@ -7,13 +7,14 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, PRNGKeyArray
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from cmodel_jax.inference.local.field import Field
 from cmodel_jax.inference.local.matching import search
 from cmodel_jax.inference.local.rotations import as_rotations
 from cmodel_jax.inference.local.template import Template
-from cmodel_jax.learning.motifs.fitting import dithered, grown_from, reach_of
+from cmodel_jax.learning.motifs.fitting import grown_from, reach_of
+from cmodel_jax.learning.motifs.ticks import dithered
 from cmodel_jax.learning.starts import is_auto, seed_of
 from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import number_parts
@@ -62,13 +63,15 @@ def against_chance(
 
     Parameters
     ----------
-    windows, part_types, rotations : as in `fit`
+    windows, part_types : as in `fit`, for one component
+    rotations : if given, the motif may lie at any angle
     surrogates : the most to draw; or your own, each like the scenes that the windows were cut from
-    jitter : surrogates move each point anywhere in its cell of a grid this wide. By default the
-        cells are 8 of the motif's deviations wide, and it must also beat surrogates in which
-        nearby points trade types
+    jitter : surrogates move each point anywhere in its cell of a grid this wide. Without it, a
+        motif of several types must beat surrogates whose types are shifted against each other, and
+        others in which nearby points trade types
     """
-    require(windows.parents is not None or rotations is not None, "pass scenes.windows(size)")
+    is_list = np.ndim(part_types) == 1
+    require(is_list or is_auto(part_types), "part_types is 'auto', or one list of types")
     is_count = isinstance(surrogates, Integral)
     require(jitter is None or (is_count and jitter > 0), "jitter is a width, for drawn surrogates")
     require(len(windows.points), "the windows hold no points")
@@ -80,6 +83,8 @@ def against_chance(
     require(len(given) >= _FEWEST, f"a test at the 5% level needs {_FEWEST} surrogates or more")
 
     whole = dithered(Field.of(windows), rng)
+    is_whole = whole.volume > 0.99 * whole.scenes.extent.prod(1).sum()
+    require(is_whole, "the windows leave gaps, which surrogates would spread into")
     halves = _Halves.of(whole, reach)
     is_held = halves.held(whole)
     seen = Field(whole.scenes.where(~is_held), whole.volume * max(np.mean(~is_held), 0.01))
@@ -95,7 +100,10 @@ def against_chance(
     def supplied(scenes: Scenes) -> Field:
         field = dithered(Field.of(scenes), np.random.default_rng(0))
         alike = {(len(f.scenes), f.dims, f.scenes.type_names) for f in (field, whole)}
-        require(len(alike) == 1, "a surrogate must have the data's scenes, dimensions and types")
+        require(
+            len(alike) == 1 and np.allclose(field.scenes.extent, whole.scenes.extent),
+            "a surrogate must have the data's scenes, extent and types",
+        )
         return held_out(field)
 
     held, span = held_out(whole), 2 * template.radius
@@ -103,9 +111,13 @@ def against_chance(
     if is_count:
         width = halves.cell(jitter or _JITTER * float(np.median(template.std)))
         kinds = {f"copies jittered by {width:.2g}": functools.partial(_jittered, held, width)}
-        if jitter is None and len(set(template.types)) > 1:
+        if jitter is None and len(np.unique(types or whole.types)) > 1:
+            shifted = functools.partial(_shifted, held, halves.blocks(held), width)
             traded = functools.partial(_traded, held, template, halves.cell(span))
-            kinds["copies in which nearby points trade types"] = traded
+            kinds = {
+                f"copies whose types are shifted by up to {width:.2g}": shifted,
+                "copies in which nearby points trade types": traded,
+            }
     gain, results = _gain(template, held), []
     for name, make in kinds.items():
         gains = thread_map(lambda each, make=make: _gain(template, make(each)), given, alone=0)  # type: ignore[misc]
@@ -128,8 +140,14 @@ class _Halves(NamedTuple):
         blocks = np.clip(extent.max() // (_BLOCK_WINDOWS * reach), fewest, _BLOCKS)
         return cls(int(extent.argmax()), extent.max() / blocks)
 
+    def blocks(self, field: Field) -> Int[np.ndarray, "N"]:
+        """Numbered so that each scene begins with the other half than the last."""
+        return (_places(field)[:, self.axis] // self.length).astype(int) + field.scene * (
+            _BLOCKS + 1
+        )
+
     def held(self, field: Field) -> Bool[np.ndarray, "N"]:
-        return (_places(field)[:, self.axis] // self.length + field.scene) % 2 == 1
+        return self.blocks(field) % 2 == 1
 
     def cell(self, width: float) -> float:
         """About so wide, and in one block."""
@@ -162,6 +180,12 @@ def _jittered(field: Field, width: float, rng: np.random.Generator) -> Field:
     low = places // width * width
     high = np.minimum(low + width, field.scenes.extent[field.scene])
     return field.moved(low + (high - low) * rng.random(low.shape) - places)
+
+
+def _shifted(field: Field, blocks: np.ndarray, width: float, rng: np.random.Generator) -> Field:
+    """A type's points in a block move as one, so a neuron keeps its doublets and its rhythm."""
+    trains, train = np.unique(blocks * field.scenes.n_types + field.types, return_inverse=True)
+    return field.moved(rng.uniform(-width, width, (len(trains), field.dims))[train])
 
 
 def _traded(field: Field, template: Template, width: float, rng: np.random.Generator) -> Field:

@@ -18,8 +18,10 @@ from cmodel_jax.inference.local.template import Template
 from cmodel_jax.learning.checkpoint import Checkpoint
 from cmodel_jax.learning.mixture_priors import MixturePriors
 from cmodel_jax.learning.motifs.growth import Grower, Grown
+from cmodel_jax.learning.motifs.ticks import dithered
 from cmodel_jax.learning.runs import FitResult, Runner, result_of
 from cmodel_jax.learning.starts import Family
+from cmodel_jax.model.attributes import clutter_fields
 from cmodel_jax.model.choice import Method
 from cmodel_jax.model.clutter import PoissonClutter
 from cmodel_jax.model.component import as_floats, require
@@ -29,6 +31,7 @@ from cmodel_jax.model.mixture import Mixture, among_clutter_of
 from cmodel_jax.model.motifs import Motifs
 from cmodel_jax.model.presence import IndependentPresence
 from cmodel_jax.model.sites import (
+    CROWDED,
     SITE_ODDS,
     Sought,
     by_part,
@@ -36,6 +39,7 @@ from cmodel_jax.model.sites import (
     field_for,
     sites_at,
     template_of,
+    usual_area,
 )
 from cmodel_jax.scenes import Scenes
 
@@ -67,7 +71,7 @@ class MotifFitter(NamedTuple):
         for name in self.priors.named if self.priors else ():
             is_measured = name.startswith("clutter") or name in ("share", "weights")
             require(not is_measured, f"motifs take no prior on {name}")
-        first, area = starts[0], float(self.scenes.extent.prod(1).max())
+        first, area = starts[0], usual_area(self.scenes)
         field = (
             Field.of(self.scenes) if isinstance(first, Family) else field_for(first, self.scenes)
         )
@@ -81,7 +85,7 @@ class MotifFitter(NamedTuple):
             keep, likely = np.ones(len(field.points), bool), matches.at(matches.scores > 0)
             keep[likely.rows[claims(likely)]] = False
             rest = field.where(keep)
-            intensities = (np.bincount(rest.types, minlength=types) + 0.5) / field.volume
+            intensities = rest.intensities_of(types)
             template = template._replace(intensities=intensities)
             results.append(self._refined(start, Grown(template, matches), field))
             templates.append(template)
@@ -123,10 +127,9 @@ class MotifFitter(NamedTuple):
         result = result_of(runner.finish(bound.starts([mixture]), self.max_iter))
         (own,) = result.model.components
         attributes: Any = own.attributes
-        model = eqx.tree_at(lambda m: (m.shape, m.presence), model, (own.shape, own.presence))
         if attributes is not None:
-            parts = {n: a for n, a in vars(attributes).items() if not n.startswith("clutter")}
-            model = replace(model, attributes=replace(model.attributes, **parts))  # type: ignore[type-var]
+            attributes = replace(attributes, **clutter_fields(model.attributes))
+        model = replace(model, shape=own.shape, presence=own.presence, attributes=attributes)
         return result._replace(model=model)
 
     def _model(self, family: Family, template: Template, field: Field) -> Constellation:
@@ -145,6 +148,10 @@ class MotifFitter(NamedTuple):
 
 
 def reach_of(scenes: Scenes) -> float:
+    require(
+        scenes.parents is not None or scenes.sizes.max() <= CROWDED,
+        "pass scenes.windows(size), with a size of about twice the motif's",
+    )
     return float(scenes.extent.max())
 
 
@@ -157,14 +164,6 @@ def grown_from(
         name = field.scenes.type_names[t] if field.scenes.type_names else t
         require((field.types == t).any(), f"no scene has a point of type {name!r}")
     return Grower(field, reach, rotates, Counter(part_types) or None).best(rng)
-
-
-def dithered(field: Field, rng: np.random.Generator) -> Field:
-    """Spread over the least step between coordinates, or a clock's ticks would be a rigid motif."""
-    gaps = np.diff(np.sort(field.scenes.points, 0), axis=0)
-    is_step = gaps > 1e-13 * np.abs(field.scenes.points).max(0, initial=0)
-    steps = np.min(gaps, 0, where=is_step, initial=np.inf)
-    return field.moved(rng.uniform(-0.5, 0.5, field.points.shape) * np.nan_to_num(steps, posinf=0))
 
 
 def _in_order(grown: Grown, part_types: Sequence[int]) -> Grown:

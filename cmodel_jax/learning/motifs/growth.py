@@ -51,6 +51,7 @@ class Grower(NamedTuple):
     reach: float  # no two parts are further apart
     rotates: bool
     quota: Counter | None  # the parts of each type, unless the data choose them
+    repeats: bool = True  # whether a new part may have the type of another
 
     def best(self, rng: np.random.Generator) -> Grown | None:
         """None if no points lie within reach of each other."""
@@ -76,9 +77,14 @@ class Grower(NamedTuple):
         reach = seed_reach(own, self.reach, size)
         seeds = find_seeds(own, reach, size, self.rotates, self.quota, rng)
         jobs = list(zip(seeds, rng.spawn(len(seeds)), strict=True))
+        # Any seed could grow by its neuron's own doublets.
+        is_varied = not (self.quota or self.rotates) and len(np.unique(own.types)) > size + 2
+        young = self._replace(repeats=not is_varied)
 
         def sprouted(job: tuple[Seed, np.random.Generator]) -> Grown:
-            return self._extended(self._planted(job[0]), size + 2, near, job[1])
+            planted = self._planted(job[0])
+            grown = young._extended(planted, size + 2, near, job[1])
+            return self._improved(planted) if grown is planted else grown
 
         for first in range(0, len(jobs), _BATCH):
             yield list(thread_map(sprouted, jobs[first : first + _BATCH], alone=0))
@@ -98,9 +104,10 @@ class Grower(NamedTuple):
         mean, rate = seed.points - seed.points.mean(0), _LAVISH / field.volume
         std, presence = np.full(size, seed.std), np.full(size, _MOST_PRESENCE)
         template = Template(seed.types, mean, std, presence, field.intensities, rate, self.rotates)
-        matches = search(self._dispersed(template), field, _SEED_POSES + len(field.points))
+        template = self._dispersed(template)
+        matches = search(template, field, _SEED_POSES + len(field.points))
         good = np.quantile(matches.scores, 0.9) if len(matches.scores) else np.log(_LAVISH)
-        template = self._dispersed(template._replace(rate=template.rate * np.exp(-good)))
+        template = template._replace(rate=rate * np.exp(-good))
         return Grown(template, matches._replace(scores=matches.scores - good))
 
     def _finished(self, template: Template, near: float, rng: np.random.Generator) -> Grown:
@@ -152,7 +159,9 @@ class Grower(NamedTuple):
         is_open = np.linalg.norm(offsets, axis=1) < within
         for kind, place, own in zip(*template[:3], strict=True):
             gaps = np.linalg.norm(offsets - place, axis=1)
-            is_open &= (gaps < self.reach) & ((kinds != kind) | (gaps > _APART * own))
+            is_open &= (gaps < self.reach) & (
+                (kinds != kind) | self.repeats & (gaps > _APART * own)
+            )
         if self.quota:
             is_open &= np.isin(kinds, list(self.quota - Counter(template.types.tolist())))
         if not is_open.any():

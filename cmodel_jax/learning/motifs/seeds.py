@@ -8,11 +8,12 @@ from jaxtyping import Float, Int
 
 from cmodel_jax.inference.local.field import Field
 from cmodel_jax.learning.motifs.peaks import JITTER, Histogram, excess
+from cmodel_jax.model.component import require
 from cmodel_jax.parallel import thread_map
 from cmodel_jax.ragged import pairs_of
 
 _NEIGHBOURS = {2: 64, 3: 12}  # of a point, on average, by the size of a seed
-_MOST_TUPLES = 4_000_000
+_MOST_TUPLES, _MOST_PAIRS = 4_000_000, 20_000_000  # beyond those in proportion to the points
 _CELLS = 10, 25, 70  # across the reach
 _SEEDS = 8  # at each resolution
 
@@ -27,7 +28,14 @@ def seed_reach(field: Field, reach: float, size: int) -> float:
     """No more than `reach`, and so short that the tuples are in proportion to the points."""
     rank = _NEIGHBOURS[size] * max(100_000 / len(field.points), 1) ** (1 / (size - 1))
     rank = min(int(rank), 8 * _NEIGHBOURS[size])
-    return min(reach, float(np.median(field.tree.query(field.probes, [rank + 1])[0])))
+    reach = min(reach, float(np.median(field.tree.query(field.probes, [rank + 1])[0])))
+    crowds = field.tree.query_ball_point(field.probes, reach, return_length=True)
+    require(
+        reach > 0
+        and crowds.mean() * len(field.points) < _MOST_PAIRS + 10 * rank * len(field.points),
+        f"{crowds.max():,} points pile up in one place: remove such spots, or repeats of a point",
+    )
+    return reach
 
 
 def find_seeds(
