@@ -9,15 +9,19 @@ from jaxtyping import Float, Int
 from scipy.linalg import orth
 from scipy.special import logsumexp
 
+from cmodel_jax.inference.exact import Exact
 from cmodel_jax.inference.local.field import Field
 from cmodel_jax.inference.local.matching import claims, likeliest_count, search
 from cmodel_jax.inference.local.rotations import nearest, small_turns
 from cmodel_jax.inference.local.template import GATE, Matches, Template
+from cmodel_jax.inference.plan import MAX_CELLS
 from cmodel_jax.model import queries
 from cmodel_jax.model.attributes import clutter_fields
-from cmodel_jax.model.choice import Method
+from cmodel_jax.model.choice import Method, choose_method
 from cmodel_jax.model.clutter import PoissonClutter
 from cmodel_jax.model.component import as_floats, require
+from cmodel_jax.model.data import lay_out
+from cmodel_jax.model.planning import PlannedScenes, plan
 from cmodel_jax.model.shape import NormalShape
 from cmodel_jax.scenes import Scenes
 
@@ -177,7 +181,7 @@ def instances(sought: Sought, field: Field, area: float, method: Method) -> Inst
         return Instances(matches.scores, matches.centres, matches.rows, np.zeros(0, int))
     model = by_part(sought.model, template)
     scenes, rows, rotation = sites_at(template, field, matches, rotations, _SUMMED_ROTATIONS)
-    planned = model.plan(scenes, method)
+    planned = _planned(model, scenes, method)
     ratios = np.asarray(model.log_ratio(planned), float).reshape(rotation.shape)
     scores = logsumexp(ratios, 1) + np.log(SITE_ODDS / matches.gains)
     scores -= 0 if rotations is None else np.log(len(rotations))
@@ -191,6 +195,14 @@ def instances(sought: Sought, field: Field, area: float, method: Method) -> Inst
     if rotations is not None:
         shifts = np.einsum("mab,mb->ma", rotations[turn], shifts)
     return Instances(scores, matches.centres + shifts, rows, turn)
+
+
+def _planned(model: "Constellation", scenes: Scenes, method: Method) -> PlannedScenes:
+    """The sum runs once, so the time to compile it counts."""
+    chosen = choose_method(model, scenes, method, None, 1)
+    is_one_batch = isinstance(chosen, Exact) and len(scenes) << len(model.part_types) <= MAX_CELLS
+    layout = lay_out([scenes], model.part_types, reuse=1) if is_one_batch else None
+    return plan(model, scenes, chosen, layout)
 
 
 def all_instances(

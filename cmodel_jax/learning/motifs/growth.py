@@ -12,7 +12,7 @@ from cmodel_jax.inference.local.field import Field
 from cmodel_jax.inference.local.matching import FLOOR, claims, exclusive, likeliest_count, search
 from cmodel_jax.inference.local.template import Matches, Template
 from cmodel_jax.learning.motifs.peaks import JITTER, Histogram, excess
-from cmodel_jax.learning.motifs.seeds import Seed, find_seeds, seed_reach
+from cmodel_jax.learning.motifs.seeds import Seed, find_seeds, seed_reaches
 from cmodel_jax.parallel import thread_map
 
 MAX_PARTS = 48  # that are chosen from the data
@@ -58,7 +58,7 @@ class Grower(NamedTuple):
         size = 3 if self.rotates and (not self.quota or self.quota.total() > 2) else 2
         if len(self.field.points) < size:
             return None
-        near = seed_reach(self.field, self.reach, size)
+        near = seed_reaches(self.field, self.reach, size)[-1]
         sprouts, finished = list[Grown](), list[Grown]()
         for batch in self._sprouts(size, near, rng):
             sprouts += batch
@@ -74,9 +74,6 @@ class Grower(NamedTuple):
             own = own.where(np.isin(own.types, list(self.quota)))
         if len(own.points) < size:
             return
-        reach = seed_reach(own, self.reach, size)
-        seeds = find_seeds(own, reach, size, self.rotates, self.quota, rng)
-        jobs = list(zip(seeds, rng.spawn(len(seeds)), strict=True))
         # Any seed could grow by its neuron's own doublets.
         is_varied = not (self.quota or self.rotates) and len(np.unique(own.types)) > size + 2
         young = self._replace(repeats=not is_varied)
@@ -86,8 +83,11 @@ class Grower(NamedTuple):
             grown = young._extended(planted, size + 2, near, job[1])
             return self._improved(planted) if grown is planted else grown
 
-        for first in range(0, len(jobs), _BATCH):
-            yield list(thread_map(sprouted, jobs[first : first + _BATCH], alone=0))
+        for reach in seed_reaches(own, self.reach, size):
+            seeds = find_seeds(own, reach, size, self.rotates, self.quota, rng)
+            jobs = list(zip(seeds, rng.spawn(len(seeds)), strict=True))
+            for first in range(0, len(jobs), _BATCH):
+                yield list(thread_map(sprouted, jobs[first : first + _BATCH], alone=0))
 
     def _finalists(
         self, sprouts: list[Grown], near: float, rng: np.random.Generator

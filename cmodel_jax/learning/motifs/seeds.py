@@ -12,7 +12,9 @@ from cmodel_jax.model.component import require
 from cmodel_jax.parallel import thread_map
 from cmodel_jax.ragged import pairs_of
 
-_NEIGHBOURS = {2: 64, 3: 12}  # of a point, on average, by the size of a seed
+# By the size of a seed: the neighbours of a point that are tried first, and the least and the most
+# that are tried next. Between those two, the number is set by a budget of tuples.
+_NEIGHBOURS, _BUDGETS = {2: (64, 64, 512), 3: (4, 12, 96)}, {2: 3e7, 3: 1.5e7}
 _MOST_TUPLES, _MOST_PAIRS = 4_000_000, 20_000_000  # beyond those in proportion to the points
 _CELLS = 10, 25, 70  # across the reach
 _SEEDS = 8  # at each resolution
@@ -24,18 +26,18 @@ class Seed(NamedTuple):
     std: float
 
 
-def seed_reach(field: Field, reach: float, size: int) -> float:
-    """No more than `reach`, and so short that the tuples are in proportion to the points."""
-    rank = _NEIGHBOURS[size] * max(100_000 / len(field.points), 1) ** (1 / (size - 1))
-    rank = min(int(rank), 8 * _NEIGHBOURS[size])
-    reach = min(reach, float(np.median(field.tree.query(field.probes, [rank + 1])[0])))
-    crowds = field.tree.query_ball_point(field.probes, reach, return_length=True)
+def seed_reaches(field: Field, reach: float, size: int) -> list[float]:
+    """Up to `reach`, the shortest first. They keep the tuples in proportion to the points."""
+    (first, *limits), count = _NEIGHBOURS[size], len(field.points)
+    most = int(np.clip((_BUDGETS[size] / count) ** (1 / (size - 1)), *limits))
+    distances = np.median(field.tree.query(field.probes, [first + 1, most + 1])[0], 0)
+    reaches = np.unique(distances.clip(max=reach)).tolist()
+    crowds = field.tree.query_ball_point(field.probes, reaches[-1], return_length=True)
     require(
-        reach > 0
-        and crowds.mean() * len(field.points) < _MOST_PAIRS + 10 * rank * len(field.points),
+        reaches[0] > 0 and crowds.mean() < _MOST_PAIRS / count + 10 * most,
         f"{crowds.max():,} points pile up in one place: remove such spots, or repeats of a point",
     )
-    return reach
+    return reaches
 
 
 def find_seeds(
@@ -111,5 +113,5 @@ def _tuples(
 
 
 def _lengths(points: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    offsets = points[first] - points[second]
+    offsets = points.take(first, 0) - points.take(second, 0)
     return np.sqrt(np.einsum("md,md->m", offsets, offsets))
