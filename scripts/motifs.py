@@ -74,7 +74,7 @@ def hours(seed: int) -> Iterator[str]:
 
 def bursts(seed: int) -> Iterator[str]:
     """Half of the spikes are in bursts. With instances, the answer should be yes."""
-    for width, instances, runs in (0.03, 0, 50), (0.005, 0, 50), (0.03, 50, 10):
+    for width, instances, runs in (0.03, 0, 50), (0.005, 0, 50), (0.03, 300, 10), (0.03, 50, 10):
         start, found = time.perf_counter(), 0
         for run in range(runs):
             options = {"bursts": 0.5, "burst_width": width, "instances": instances}

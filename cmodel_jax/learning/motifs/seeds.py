@@ -28,8 +28,8 @@ class Seed(NamedTuple):
 
 def seed_reaches(field: Field, reach: float, size: int) -> list[float]:
     """Up to `reach`, the shortest first. They keep the tuples in proportion to the points."""
-    (first, *limits), count = _NEIGHBOURS[size], len(field.points)
-    most = int(np.clip((_BUDGETS[size] / count) ** (1 / (size - 1)), *limits))
+    (first, low, high), count = _NEIGHBOURS[size], len(field.points)
+    most = int(np.clip((_BUDGETS[size] / count) ** (1 / (size - 1)), low, high))
     distances = np.median(field.tree.query(field.probes, [first + 1, most + 1])[0], 0)
     reaches = np.unique(distances.clip(max=reach)).tolist()
     crowds = field.tree.query_ball_point(field.probes, reaches[-1], return_length=True)
