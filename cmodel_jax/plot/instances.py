@@ -32,7 +32,11 @@ def raster(
     instance, part = np.nonzero(is_found)
     used = types[parts[is_found]][np.lexsort((part, component[instance]))]
     order = list(dict.fromkeys([*used.tolist(), *range(scenes.n_types)]))
-    rows = np.argsort(order)[types]
+    # Many other types share a height, so that the motifs' rows stay legible.
+    count, others = len(set(used)), len(order) - len(set(used))
+    pitch = min(max(2 * count, _MOST_LABELS - count) / max(others, 1), 1)
+    heights = np.append(np.arange(count), count + pitch * np.arange(others))
+    rows = heights[np.argsort(order)][types]
     shown = _inside(points, span)
     ax.plot(times[shown], rows[shown], "|", color="0.7", ms=3)
     chains = [own[own >= 0] for own in parts]
@@ -41,12 +45,11 @@ def raster(
         ax.add_collection(LineCollection(lines, colors=f"C{k}", lw=0.6), autolim=False)
         own = parts[is_found & shown[parts] & (component == k)[:, None]]
         ax.plot(times[own], rows[own], "|", color=f"C{k}", ms=6, mew=1.5)
-    labelled = order if len(order) <= _MOST_LABELS else order[: len(set(used))]
-    ticks = np.arange(len(labelled))[:: 1 if len(order) <= _MOST_LABELS else len(order) // 25]
-    names = scenes.type_names or range(scenes.n_types)
-    ax.set_yticks(ticks, [str(names[labelled[i]]) for i in ticks], size="small", parse_math=False)
-    count = (is_found & shown[parts]).any(1).sum()
-    ax.set(xlim=span, ylim=(len(order), -1), xlabel="time", ylabel="type", title=_title(count))
+    labelled, names = order[: count if pitch < 1 else None], scenes.type_names or range(len(order))
+    labels = [str(names[t]) for t in labelled]
+    ax.set_yticks(range(len(labels)), labels, size="small", parse_math=False)
+    title = _title((is_found & shown[parts]).any(1).sum())
+    ax.set(xlim=span, ylim=(count + pitch * others, -1), xlabel="time", ylabel="type", title=title)
     return ax
 
 
