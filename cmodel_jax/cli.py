@@ -1,5 +1,7 @@
 """The `cmodel` command. JAX loads only once a command needs it."""
 
+import atexit
+import gc
 import json
 import os
 import sys
@@ -237,6 +239,9 @@ def show(model: ModelFile, output: Output) -> None:
 
 
 def main() -> None:
+    # Collecting among JAX's own objects, as they load and at the exit, takes half a second.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cmodel_jax")
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import IO, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from cmodel_jax.errors import InputError
@@ -132,7 +131,7 @@ def _build(description: Any, arrays: dict[str, np.ndarray], own: dict[str, Any])
     if not isinstance(description, dict):
         return description
     if "array" in description:
-        return jnp.asarray(arrays[description["array"]])
+        return jax.device_put(arrays[description["array"]])
     if "function" in description:
         return _find("function", description["function"], own)
     kind = _find("class", description["class"], own)

@@ -1,5 +1,7 @@
 """A star of parts over a grid of descriptors, with no detector before it."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
-from cmodel_jax.inference.dense import GridParts, best_cells, part_terms
+from cmodel_jax.inference.dense import GridParts, part_terms
 from cmodel_jax.model.component import require
 from cmodel_jax.model.presence import IndependentPresence
 from cmodel_jax.model.star import StarShape
@@ -33,6 +35,19 @@ class PatchAppearance(eqx.Module):
     filters: Float[Array, "F S S C"]
     bias: Float[Array, "F"]
     block: int = eqx.field(static=True)
+
+    def ratios(self, grid: Grid) -> Float[Array, "F H W"]:
+        """Of the patch about each block."""
+        responses = lax.conv_general_dilated(
+            in_blocks(_widened(grid.cells), self.block)[None],
+            _widened(self.filters).transpose(1, 2, 3, 0),
+            (1, 1),
+            "SAME",
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            precision="highest",
+        )[0]
+        ratios = jnp.exp(jnp.minimum(responses + self.bias, _MOST_EVIDENCE))
+        return (ratios * in_blocks(grid.inside[..., None], self.block)).transpose(2, 0, 1)
 
 
 class DenseConstellation(eqx.Module):
@@ -64,12 +79,12 @@ class DenseConstellation(eqx.Module):
         return eqx.tree_at(
             lambda view: [view.shape.mean, *(group.filters for group in view.appearance)],
             self,
-            [jnp.asarray(a) for a in (np.asarray(self.shape.mean) * [1, -1], *filters)],
+            [np.asarray(self.shape.mean) * np.float32([1, -1]), *filters],
         )
 
     def locate(self, grid: Grid, landmark: Array) -> tuple[Float[Array, "F 2"], Float[Array, "F"]]:
         """Each part's most probable position, and the probability that it is present."""
-        found = [best_cells(parts, landmark) for parts in _grid_parts([self], grid)]
+        found = [parts.best_cells(own.ratios(grid), landmark) for own, parts in by_size([self])]
         positions, present = map(jnp.concatenate, zip(*found, strict=True))
         return positions, present
 
@@ -81,22 +96,25 @@ def log_terms(
 
     The views must have the same block sizes.
     """
-    groups = zip(*(view.appearance for view in views), strict=True)
-    pieces = [
-        jnp.split(part_terms(parts, rows, columns), np.cumsum([len(g.bias) for g in alike])[:-1])
-        for parts, alike in zip(_grid_parts(views, grid), groups, strict=True)
-    ]
+    pieces, groups = [], zip(*(view.appearance for view in views), strict=True)
+    for (appearance, parts), alike in zip(by_size(views), groups, strict=True):
+        ratios = appearance.ratios(grid)
+        chances = map(parts.chances, (rows, columns), ratios.shape[1:], range(2))
+        stops = np.cumsum([len(group.bias) for group in alike])
+        pieces.append(jnp.split(part_terms(ratios, parts.presence, *chances), stops[:-1]))
     return [jnp.concatenate(own) for own in zip(*pieces, strict=True)]
 
 
 def in_blocks(cells: Any, block: int) -> Any:
     """The mean of each whole block of an (H, W, C) array, in NumPy or JAX."""
+    if block == 1:
+        return cells
     height, width = (side // block * block for side in cells.shape[:2])
-    corners = np.ndindex(block, block)
-    return sum(cells[a:height:block, b:width:block] for a, b in corners) / block**2
+    rows = functools.reduce(operator.add, (cells[a:height:block] for a in range(block)))
+    return functools.reduce(operator.add, (rows[:, b:width:block] for b in range(block))) / block**2
 
 
-def _grid_parts(views: Sequence[DenseConstellation], grid: Grid) -> list[GridParts]:
+def by_size(views: Sequence[DenseConstellation]) -> list[tuple[PatchAppearance, GridParts]]:
     """The parts of each size, of all the views together: one wide product is faster."""
 
     def arrays(view: DenseConstellation, size: int) -> tuple[Array, ...]:
@@ -109,18 +127,8 @@ def _grid_parts(views: Sequence[DenseConstellation], grid: Grid) -> list[GridPar
     found = []
     for size, block in enumerate(group.block for group in views[0].appearance):
         alike = zip(*(arrays(view, size) for view in views), strict=True)
-        filters, bias, *geometry = map(jnp.concatenate, alike)
-        responses = lax.conv_general_dilated(
-            in_blocks(_widened(grid.cells), block)[None],
-            _widened(filters).transpose(1, 2, 3, 0),
-            (1, 1),
-            "SAME",
-            dimension_numbers=("NHWC", "HWIO", "NHWC"),
-            precision="highest",
-        )[0]
-        ratios = jnp.exp(jnp.minimum(responses + bias, _MOST_EVIDENCE))
-        ratios *= in_blocks(grid.inside[..., None], block)
-        found.append(GridParts(ratios.transpose(2, 0, 1), block, *geometry))
+        filters, bias, *geometry = (each[0].__array_namespace__().concat(each) for each in alike)
+        found.append((PatchAppearance(filters, bias, block), GridParts(block, *geometry)))
     return found
 
 

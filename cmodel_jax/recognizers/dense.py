@@ -61,10 +61,8 @@ class DenseRecognizer(Recognizer):
         size, place = self._window_size, hit.place
         grid = window(pyramid, place, size, self._search.mean)
         cells, present = map(np.asarray, _locate(self.views[hit.view], grid, np.float32(size / 2)))
-        offsets = (cells - size / 2) * (1, -1 if place.mirrored else 1)
-        points = (place.centre + offsets * self.features.cell / place.zoom).clip(
-            0.5, pyramid.shape - 0.5
-        )
+        points = place.moved((cells - size / 2) * self.features.cell).centre
+        points = points.clip(0.5, pyramid.shape - 0.5)
         corners, points = (image.to_original(each - 0.5) for each in (hit.corners, points))
         score = self._score(hit.log_ratio)
         return found_object(image.original_shape, score, corners, points, present > 0.5, hit.view)

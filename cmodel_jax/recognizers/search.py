@@ -1,20 +1,24 @@
 """Try views of an object at every place and size in an image."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from cmodel_jax.inference.dense import part_terms
 from cmodel_jax.inference.xla import wide_jit
-from cmodel_jax.model.dense import DenseConstellation, Grid, log_terms
-from cmodel_jax.vision.features import Features, bucket
+from cmodel_jax.model.dense import DenseConstellation, Grid, PatchAppearance, by_size
+from cmodel_jax.vision.features import Features
 from cmodel_jax.vision.pyramid import Place, Pyramid
 
 _LANDMARK_PITCH = 8  # pixels, after zooming
+_STRIP = 4  # steps between the sides, which is a factor of 4
 
 
 class Hit(NamedTuple):
@@ -68,9 +72,13 @@ class Search:
     ) -> None:
         self.mean, self.stride = np.asarray(clutter_mean), landmark_stride(features)
         channels = features.mirrored_channels(len(self.mean))
-        self.views = (*views, *(view.mirrored(channels) for view in views))
-        self.extents = np.array([view.extent for view in self.views]) * features.cell
+        views = jax.device_get(views)
+        views = (*views, *(view.mirrored(channels) for view in views))
+        self.extents = np.array([view.extent for view in views]) * features.cell
         self.unit = 16 if features.cell < 8 else 8
+        self.groups = by_size(views)
+        self.counts = tuple(zip(*([len(g.bias) for g in v.appearance] for v in views), strict=True))
+        self._kept: dict[tuple[Any, ...], list] = {}
 
     def sweep(self, pyramid: Pyramid, top: float) -> Sweep:
         """Over the levels from the zoom `top` down."""
@@ -78,15 +86,47 @@ class Search:
         for zoom in pyramid.zooms(top):
             cells = pyramid.level(zoom)
             size = np.array(cells.shape[:2])
-            padded = np.array([bucket(side, self.unit) for side in size])
-            grid = to_grid(cells, (slice(size[0]), slice(size[1])), padded, self.mean)
             rows, columns = np.maximum(size // self.stride, 1)
-            whole = np.asarray(_landmark_maps.on_one_thread(self.views, grid, self.stride))  # type: ignore[attr-defined]
+            whole = self._maps(cells)
             maps.append(whole[:, :rows, :columns].reshape(len(whole), -1))
             landmarks = np.indices((rows, columns)).reshape(2, -1).T * self.stride + 1
             centres.append(landmarks * pyramid.shape / size)
             zooms.append(np.full(rows * columns, zoom))
         return Sweep(np.hstack(maps), np.hstack(zooms), np.vstack(centres), self.extents)
+
+    def _maps(self, cells: np.ndarray) -> Float[np.ndarray, "2K rows columns"]:
+        """A tall level is laid on its side, with the model, so that half as many are compiled."""
+        is_tall = len(cells) > cells.shape[1]
+        cells = cells.swapaxes(0, 1) if is_tall else cells
+        size = padded_size(*cells.shape[:2], self.unit)
+        if (size, is_tall) not in self._kept:
+            self._kept[size, is_tall] = jax.device_put(self._laid_out(size, is_tall))
+        grid = to_grid(cells, (slice(len(cells)), slice(cells.shape[1])), np.array(size), self.mean)
+        maps = _landmark_maps.on_one_thread(self._kept[size, is_tall], grid, self.counts)  # type: ignore[attr-defined]
+        return np.asarray(maps).mT if is_tall else np.asarray(maps)
+
+    def _laid_out(self, size: tuple[int, int], is_tall: bool) -> list[tuple]:
+        laid = []
+        for own, parts in self.groups:
+            filters = own.filters.swapaxes(1, 2) if is_tall else own.filters
+            # Landmarks lie on the corners of cells, where a window of even size has its centre.
+            chances = (
+                parts.chances(np.arange(1, side + 1, self.stride, "f"), side // own.block, axis)
+                for side, axis in zip(size, (1, 0) if is_tall else (0, 1), strict=True)
+            )
+            laid.append((PatchAppearance(filters, own.bias, own.block), parts.presence, *chances))
+        return laid
+
+
+def padded_size(short: int, long: int, unit: int) -> tuple[int, int]:
+    """Sides of 1, 2, 3, 4, 6, 8, 12... units, at most one step apart unless the level is a strip."""
+
+    def side(step: int) -> int:
+        return unit * ((3 - step % 2) * 2 ** ((step + 1) // 2) // 2)
+
+    low, high = (next(k for k in itertools.count() if side(k) >= own) for own in (short, long))
+    high = max(high, 1)
+    return side(low if high - low > _STRIP else max(low, high - 1)), side(high)
 
 
 def landmark_stride(features: Features) -> int:
@@ -127,10 +167,13 @@ def window_size(views: Sequence[DenseConstellation], features: Features) -> np.n
 
 
 @functools.partial(wide_jit, static_argnums=2)
-def _landmark_maps(views: Sequence[DenseConstellation], grid: Grid, stride: int) -> Array:
-    # On the corners of cells, where a window of even size has its centre.
-    landmarks = (jnp.arange(1.0, side + 1, stride) for side in grid.inside.shape)
-    return jnp.stack([terms.sum(0) for terms in log_terms(views, grid, *landmarks)])
+def _landmark_maps(groups: list[tuple], grid: Grid, counts: tuple[tuple[int, ...], ...]) -> Array:
+    """`counts` says how many of each group's parts each view has."""
+    total: Any = 0
+    for (appearance, *blur), own in zip(groups, counts, strict=True):
+        terms = part_terms(appearance.ratios(grid), *blur)
+        total += jnp.stack([each.sum(0) for each in jnp.split(terms, np.cumsum(own)[:-1])])
+    return total
 
 
 def _log_mean_exp(values: np.ndarray) -> float:

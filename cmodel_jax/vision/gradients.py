@@ -1,22 +1,29 @@
 """Histograms of gradient direction, normalised by the contrast around them."""
 
+import functools
 from dataclasses import dataclass
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy.ndimage import correlate1d
 
 from cmodel_jax.inference.xla import einsum, stage, wide_jit
-from cmodel_jax.vision.features import Features, bucket
+from cmodel_jax.vision.features import Features
 
 _CELL = 4
 DIRECTIONS = 12
 _LINES = DIRECTIONS // 2
 _NOISE = 0.02  # fainter gradients are not amplified
 _MIDDLE_CONTRAST = 0.15
-_NEIGHBOURHOOD = 2.5  # the radius, in cells, over which contrast is measured
+_NEIGHBOURHOOD = 1, 3, 5, 3, 1  # weights of the cells over which contrast is measured
+_TENT = np.array([1, 3, 5, 7, 7, 5, 3, 1], np.float32) / 32  # of the pixels that a cell pools
+_TILE = 16 * _CELL
+_MANY, _FEW = 16, 4  # tiles a call: whatever the sizes of the images, two programs are compiled
 
 
 @dataclass(frozen=True)
@@ -27,9 +34,10 @@ class Gradients(Features):
     is_cheap: ClassVar[bool] = True
 
     def __call__(self, image: np.ndarray) -> np.ndarray:
-        padding = [(0, bucket(side, 16 * _CELL) - side) for side in image.shape]
-        cells = np.asarray(_describe.on_one_thread(np.pad(image, padding, "edge")))  # type: ignore[attr-defined]
-        return cells[: image.shape[0] // _CELL, : image.shape[1] // _CELL]
+        padding = [(_CELL, _CELL + -side % _TILE) for side in image.shape]
+        windows = sliding_window_view(np.pad(image, padding, "edge"), (_TILE + 2 * _CELL,) * 2)
+        maps = _joined(windows[::_TILE, ::_TILE])
+        return _normalised(maps[:, : image.shape[0] // _CELL, : image.shape[1] // _CELL])
 
     def mirrored_channels(self, count: int) -> np.ndarray:
         directions = (_LINES - np.arange(DIRECTIONS)) % DIRECTIONS
@@ -50,17 +58,47 @@ def turn_channels(
     return cells @ mixing
 
 
+def _joined(tiles: Float[np.ndarray, "rows columns H W"]) -> Float[np.ndarray, "14 h w"]:
+    """The histograms of all the tiles, side by side."""
+    rows, columns, *shape = tiles.shape
+    left = np.zeros((rows * columns + -(rows * columns) % _FEW, *shape), np.float32)
+    left[: rows * columns].reshape(tiles.shape)[:] = tiles
+    results = []
+    while len(left):
+        count = _MANY if len(left) >= _MANY else _FEW
+        results.append(_histograms.on_one_thread(left[:count]))  # type: ignore[attr-defined]
+        left = left[count:]
+    maps = np.concatenate(results)[: rows * columns]
+    maps = maps.reshape(rows, columns, *maps.shape[1:]).transpose(2, 0, 3, 1, 4)
+    return maps.reshape(len(maps), rows * _TILE // _CELL, -1)
+
+
 @wide_jit
-def _describe(image: Float[Array, "H W"]) -> Float[Array, "H/4 W/4 21"]:
-    height, width = image.shape
-    derivatives = stage(_derivatives)(stage(lambda x: jnp.pad(x, ((4, 4), (2, 2)), "edge"))(image))
-    histograms = einsum("chw,wv->chv", stage(_pool_rows)(*derivatives), _tents(width, _CELL, _CELL))
-    down, across = (_tents(side // _CELL, 1, _NEIGHBOURHOOD) for side in (height, width))
-    contrast = einsum("hw,hu,wv->uv", histograms[:DIRECTIONS].sum(0), down, across) + _NOISE
-    directions, spots = jnp.split(histograms / contrast, [DIRECTIONS])
-    lines = directions[:_LINES] + directions[_LINES:]
-    level = contrast / (contrast + _MIDDLE_CONTRAST)
-    return jnp.sqrt(jnp.concatenate([directions, lines, spots, level[None]])).transpose(1, 2, 0)
+@jax.vmap
+def _histograms(tile: Float[Array, "H+8 W+8"]) -> Float[Array, "14 H/4 W/4"]:
+    across = np.stack([np.pad(_TENT, (k, _TILE - _CELL - k)) for k in range(0, _TILE, _CELL)], 1)
+    return einsum("chw,wv->chv", stage(_pool_rows)(*stage(_derivatives)(tile)), across)
+
+
+def _normalised(histograms: Float[np.ndarray, "14 H W"]) -> Float[np.ndarray, "H W 21"]:
+    contrast = _blurred(histograms[:DIRECTIONS].sum(0)) / _coverage(histograms.shape[1:]) + _NOISE
+    cells = np.empty((DIRECTIONS + _LINES + 3, *contrast.shape), np.float32)
+    directions = np.divide(histograms[:DIRECTIONS], contrast, out=cells[:DIRECTIONS])
+    np.add(directions[:_LINES], directions[_LINES:], out=cells[DIRECTIONS:-3])
+    cells[-3:-1] = histograms[DIRECTIONS:] / contrast
+    cells[-1] = contrast / (contrast + _MIDDLE_CONTRAST)
+    return np.sqrt(cells, out=cells).transpose(1, 2, 0)
+
+
+def _blurred(values: np.ndarray) -> np.ndarray:
+    for axis in range(2):
+        values = correlate1d(values, _NEIGHBOURHOOD, axis, mode="constant")
+    return values
+
+
+@functools.lru_cache(256)
+def _coverage(shape: tuple[int, ...]) -> np.ndarray:
+    return _blurred(np.ones(shape, np.float32))
 
 
 def _derivatives(padded: Array) -> tuple[Array, ...]:
@@ -88,14 +126,8 @@ def _pool_rows(*derivatives: Array) -> Float[Array, "14 H/4 W"]:
     weights[3, DIRECTIONS:, 0, 0] = 0.4, -0.4
     bands = [d.reshape(-1, _CELL, d.shape[1]) for d in derivatives]
     total = jnp.zeros(())
-    for row, share in enumerate((1, 3, 5, 7, 7, 5, 3, 1)):
+    for row, share in enumerate(_TENT):
         rows = slice(1, None) if row >= _CELL else slice(-1)
         channels = sum(w * band[rows, row % _CELL] for w, band in zip(weights, bands, strict=True))
-        total += share / 32 * jnp.maximum(channels, 0)
+        total += share * jnp.maximum(channels, 0)
     return total
-
-
-def _tents(size: int, step: int, radius: float) -> Float[np.ndarray, "size size/step"]:
-    distance = np.abs(np.arange(size)[:, None] + 0.5 - (np.arange(size // step) + 0.5) * step)
-    weights = np.maximum(1 - distance / radius, 0)
-    return (weights / weights.sum(0)).astype(np.float32)
