@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import warnings
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -177,10 +178,12 @@ def detect(
     """Find the object in images. Unreadable ones are reported, and the exit status is 1."""
     from cmodel_jax.vision.images import list_images
 
-    recognizer, errors, sources = _load_recognizer(model, exhaustive), [], []
+    recognizer, failed, sources = _load_recognizer(model, exhaustive), False, []
+    numbers: Counter[Path] = Counter()
 
     def report(error: InputError) -> None:
-        errors.append(error)
+        nonlocal failed
+        failed = True
         _print_error(error)
 
     for path in paths:
@@ -195,12 +198,12 @@ def detect(
     ):
         file = Path(record["file"] or "")
         if masks:
-            record["mask"] = str(_unused(masks, file.stem))
+            record["mask"] = str(_unused(masks, file.stem, numbers))
             cm.plot.save_mask(recognizer.mask(file, record), record["mask"])
         print(json.dumps(record) if as_json else _described(record), flush=True)
         if draw:
-            cm.plot.save(cm.plot.detection_figure(file, record), _unused(draw, file.stem))
-    if errors:
+            cm.plot.save(cm.plot.detection_figure(file, record), _unused(draw, file.stem, numbers))
+    if failed:
         raise typer.Exit(1)
 
 
@@ -296,12 +299,12 @@ def _check_output(path: Path) -> None:
         raise InputError(f"{path}: its folder does not exist or cannot be written")
 
 
-def _unused(folder: Path, stem: str) -> Path:
+def _unused(folder: Path, stem: str, numbers: Counter[Path]) -> Path:
     """A picture's name that replaces nothing, least of all the photograph itself."""
-    path, number = folder / f"{stem}.png", 1
+    path = first = folder / f"{stem}.png"
     while path.exists():
-        number += 1
-        path = folder / f"{stem}-{number}.png"
+        numbers[first] += 1
+        path = folder / f"{stem}-{numbers[first] + 1}.png"
     return path
 
 

@@ -15,3 +15,8 @@ class EstimateWarning(UserWarning):
 
 class NothingLearnedWarning(UserWarning):
     """Held-out images did not score clearly above chance, or no motif stood out of the points."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)

@@ -1,5 +1,6 @@
 """Sets of typed points: the only data that a model sees."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, overload
@@ -54,8 +55,9 @@ class Scenes:
                 raise InputError(f"scene {scene}, point {point}: a NaN or infinite {name}")
         if not (np.isfinite(self.extent + self.origin).all() and (self.extent > 0).all()):
             raise InputError("extent must be positive and finite, and origin finite")
-        for values in (self.points, self.types, self.attributes, self.sizes, self.extent):
-            values.setflags(write=False)
+        for values in vars(self).values():
+            if isinstance(values, np.ndarray):
+                values.setflags(write=False)
 
     @classmethod
     def from_points(
@@ -137,17 +139,22 @@ class Scenes:
 
         Sets of windows are taken to be of different scenes. Beside plain scenes they become plain.
         """
-        if len({(s.dims, s.attributes.shape[1], s.type_names is None) for s in sets if len(s)}) > 1:
+        filled = [s for s in sets if len(s.points)] or sets[:1]
+        kinds = {(s.attributes.shape[1], s.type_names is None) for s in filled}
+        if len(kinds) > 1 or len({s.dims for s in sets}) > 1:
             raise InputError("the scenes differ in dimensions, attributes or the naming of types")
-        fields = ("points", "types", "attributes", "sizes", "extent", "origin")
-        arrays: dict[str, Any] = {f: np.concatenate([getattr(s, f) for s in sets]) for f in fields}
+        fields = (filled, ("points", "types", "attributes")), (sets, ("sizes", "extent", "origin"))
+        arrays: dict[str, Any] = {
+            f: np.concatenate([getattr(s, f) for s in some]) for some, own in fields for f in own
+        }
         if all(s.parents is not None for s in sets):
             indices, parents = zip(*(s.numbers for s in sets), strict=True)
             firsts = np.cumsum([0, *(own.max(initial=-1) + 1 for own in parents)])
             arrays["parents"] = np.concatenate([*map(np.add, parents, firsts)])
             arrays["indices"] = np.concatenate(indices)
         joined = cls(**arrays, mesh=sets[0].mesh)
-        names = sorted({name for s in sets for name in s.type_names or ()})
+        named = sets if filled[0].type_names or not len(joined.points) else ()
+        names = sorted({name for s in named for name in s.type_names or ()})
         types = [np.searchsorted(names, s.type_names)[s.types] for s in sets if s.type_names]
         return (
             replace(joined, types=np.concatenate(types), type_names=tuple(names))
@@ -163,10 +170,12 @@ class Scenes:
     def n_types(self) -> int:
         return len(self.type_names) if self.type_names else int(self.types.max(initial=-1)) + 1
 
-    @property
+    @functools.cached_property
     def starts(self) -> np.ndarray:
         """The row of each scene's first point."""
-        return np.cumsum(self.sizes) - self.sizes
+        starts = np.cumsum(self.sizes) - self.sizes
+        starts.setflags(write=False)
+        return starts
 
     @property
     def scene_index(self) -> np.ndarray:
@@ -178,6 +187,11 @@ class Scenes:
         """The mean of each scene's points, or 0 if it has none."""
         sums = [np.bincount(self.scene_index, x, len(self)) for x in self.points.T]
         return np.stack(sums, 1) / np.maximum(self.sizes, 1)[:, None]
+
+    @property
+    def centred(self) -> np.ndarray:
+        """The points, from their scene's centre."""
+        return self.points - self.centres[self.scene_index]
 
     @property
     def numbers(self) -> tuple[np.ndarray, np.ndarray]:

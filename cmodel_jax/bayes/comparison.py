@@ -14,8 +14,9 @@ from cmodel_jax.bayes.labels import exchangeable
 from cmodel_jax.bayes.laplace import laplace, potential_of
 from cmodel_jax.bayes.priors import Priors
 from cmodel_jax.bayes.target import prepare
+from cmodel_jax.errors import require
 from cmodel_jax.learning.fitting import fit
-from cmodel_jax.model.component import require
+from cmodel_jax.learning.starts import seed_of
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.parallel import thread_map
 from cmodel_jax.scenes import Scenes
@@ -47,6 +48,7 @@ def choose_parts(
     options : those of `cm.fit`
     """
     require(len(candidates), "there are no candidates")
+    require(options.get("checkpoint") is None, "a checkpoint keeps one fit, not several")
     require(criterion in ("marginal", "held-out"), "criterion is 'marginal' or 'held-out'")
     key = jax.random.key(0) if key is None else key
     if criterion == "marginal":
@@ -91,7 +93,7 @@ def _integrate(
     target, (batch,) = prepare(scenes, part_types, priors, key, None, options)
     potential = potential_of(target, batch)
     gaussian = laplace(potential, target.size)
-    seed = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), "uint32")))
+    seed = np.random.default_rng(seed_of(key))
     proposal = multivariate_t(0 * gaussian.centre, df=_TAILS, seed=seed)
     standard = proposal.rvs(_DRAWS).reshape(_DRAWS, -1)
     values = np.array([value for value, _ in thread_map(potential, gaussian.at(standard), 0)])

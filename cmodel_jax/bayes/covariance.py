@@ -13,8 +13,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import constraints
 from scipy.linalg import helmert
 
+from cmodel_jax.errors import require
 from cmodel_jax.inference.xla import einsum, whiten
-from cmodel_jax.model.component import as_floats, concrete, require
+from cmodel_jax.model.component import as_floats, concrete
 
 
 class NormalInverseWishart(eqx.Module):

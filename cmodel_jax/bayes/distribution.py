@@ -15,10 +15,10 @@ from numpyro import handlers
 from cmodel_jax.bayes.named import on_device
 from cmodel_jax.bayes.padding import unpad
 from cmodel_jax.bayes.program import steps, warn_if_cut_short
+from cmodel_jax.errors import require
 from cmodel_jax.inference.exact import log_evidence
 from cmodel_jax.inference.potentials import LOG_PADDING
 from cmodel_jax.inference.xla import is_traced
-from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import Data, layout_for_at_most, pack
 from cmodel_jax.scenes import Scenes

@@ -14,10 +14,10 @@ from cmodel_jax import storage
 from cmodel_jax.bayes.labels import exchangeable, relabel
 from cmodel_jax.bayes.named import with_parameters
 from cmodel_jax.bayes.target import Target, parameters_at
+from cmodel_jax.errors import require
 from cmodel_jax.inference.exact import Exact
 from cmodel_jax.inference.xla import wide_jit
 from cmodel_jax.model.choice import Method
-from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import Data
 from cmodel_jax.model.planning import AnyScenes, plan_each

@@ -15,9 +15,9 @@ from cmodel_jax.bayes.draws import PosteriorDraws, draws_at
 from cmodel_jax.bayes.laplace import Gaussian, laplace, potential_of
 from cmodel_jax.bayes.priors import Priors
 from cmodel_jax.bayes.target import Batch, Target, prepare
-from cmodel_jax.errors import ConvergenceWarning
+from cmodel_jax.errors import ConvergenceWarning, require
 from cmodel_jax.inference.xla import wide_jit
-from cmodel_jax.model.component import as_floats, require
+from cmodel_jax.model.component import as_floats
 from cmodel_jax.parallel import thread_map
 from cmodel_jax.progress import bar
 from cmodel_jax.scenes import Scenes

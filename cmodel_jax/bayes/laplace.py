@@ -8,7 +8,7 @@ from jaxtyping import Float
 from scipy.optimize import minimize
 
 from cmodel_jax.bayes.target import Batch, Target, value_and_grad
-from cmodel_jax.model.component import require
+from cmodel_jax.errors import require
 from cmodel_jax.parallel import thread_map
 
 Potential = Callable[[np.ndarray], tuple[float, np.ndarray]]

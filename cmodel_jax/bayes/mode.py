@@ -37,11 +37,10 @@ from cmodel_jax.bayes.parameterisation import (
     base_of,
     step_unit,
 )
-from cmodel_jax.bayes.priors import Priors
 from cmodel_jax.inference.xla import einsum
 from cmodel_jax.learning import em
 from cmodel_jax.learning.gradient import ascend
-from cmodel_jax.learning.weak_priors import WEAK_PRIORS, Loose, WeakPriors
+from cmodel_jax.learning.weak_priors import WEAK_PRIORS, GivenPriors, Loose, WeakPriors
 from cmodel_jax.model.component import Statistics
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import Data, Scale
@@ -67,7 +66,7 @@ class NamedPriors(WeakPriors):
     typical: Values  # a value of each site inside its prior
 
     @classmethod
-    def of(cls, model: Constellation, scenes: Scenes, priors: Priors) -> "NamedPriors":
+    def of(cls, model: Constellation, scenes: Scenes, priors: GivenPriors) -> "NamedPriors":
         sites = Parameterisation.of(model, scenes, priors, complete=False)
         return cls(sites, _typical(sites, model))
 

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cmodel_jax.errors import require
 from cmodel_jax.learning.weak_priors import is_loose
 from cmodel_jax.model.attributes import GaussianAttributes
 from cmodel_jax.model.clutter import PoissonClutter
-from cmodel_jax.model.component import Component, as_floats, require
+from cmodel_jax.model.component import Component, as_floats
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.presence import IndependentPresence, JointPresence
 from cmodel_jax.model.shape import GaussianShape

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from cmodel_jax.model.component import require
+from cmodel_jax.errors import require
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.ragged import ranks
 from cmodel_jax.scenes import Scenes, per_scene

@@ -21,10 +21,10 @@ from cmodel_jax.bayes.covariance import (
 )
 from cmodel_jax.bayes.defaults import default_priors
 from cmodel_jax.bayes.named import has_standard_shape, parameters_of, places, with_parameters
-from cmodel_jax.bayes.priors import Priors
-from cmodel_jax.errors import InputError
+from cmodel_jax.errors import InputError, require
 from cmodel_jax.inference.xla import einsum, is_traced
-from cmodel_jax.model.component import as_floats, require
+from cmodel_jax.learning.weak_priors import GivenPriors
+from cmodel_jax.model.component import as_floats
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.scenes import Scenes
 
@@ -35,7 +35,7 @@ _POSITIVE = ("cov", "std", "clutter", "part_std", "clutter_std")
 
 
 def sample_model(
-    like: Constellation, scenes: Scenes, priors: Priors | None = None
+    like: Constellation, scenes: Scenes, priors: GivenPriors | None = None
 ) -> Constellation:
     """Inside a NumPyro program, draw a model with the components of `like` from the priors.
 
@@ -44,7 +44,9 @@ def sample_model(
     return Parameterisation.of(like, scenes, priors).sample(like)
 
 
-def starting_values(model: Constellation, scenes: Scenes, priors: Priors | None = None) -> Values:
+def starting_values(
+    model: Constellation, scenes: Scenes, priors: GivenPriors | None = None
+) -> Values:
     """The values of `sample_model`'s sites that give this model, for `init_to_value`."""
     return Parameterisation.of(model, scenes, priors).values(model)
 
@@ -69,7 +71,7 @@ class Parameterisation(eqx.Module):
 
     @classmethod
     def of(
-        cls, model: Constellation, scenes: Scenes, priors: Priors | None, complete: bool = True
+        cls, model: Constellation, scenes: Scenes, priors: GivenPriors | None, complete: bool = True
     ) -> "Parameterisation":
         """With a site for every parameter or, unless `complete`, only for those that are named."""
         named, defaults = dict(priors.named if priors else {}), default_priors(model, scenes)

@@ -2,20 +2,18 @@
 
 import hashlib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 import numpyro.distributions as dist
 
 from cmodel_jax.bayes.covariance import NormalInverseWishart, RoundCovariance
-from cmodel_jax.errors import InputError
-from cmodel_jax.model.component import as_floats, concrete, require
+from cmodel_jax.bayes.mode import NamedPriors
+from cmodel_jax.errors import InputError, require
+from cmodel_jax.model.component import as_floats, concrete
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.scenes import Scenes
-
-if TYPE_CHECKING:
-    from cmodel_jax.learning.weak_priors import WeakPriors
 
 _OVERLAPS = {"shape": ("mean", "cov", "std", "correlation"), "cov": ("std", "correlation")}
 
@@ -75,10 +73,8 @@ class Priors:
 
         return Priors(**{name: prior for name, prior in self.named.items() if is_scalar(prior)})
 
-    def for_em(self, model: Constellation, scenes: Scenes) -> "WeakPriors":
+    def for_em(self, model: Constellation, scenes: Scenes) -> NamedPriors:
         """Bound to models like this one."""
-        from cmodel_jax.bayes.mode import NamedPriors  # which imports this module
-
         return NamedPriors.of(model, scenes, self)
 
     def fingerprint(self) -> str:

@@ -16,6 +16,7 @@ from cmodel_jax.bayes.defaults import default_covariance
 from cmodel_jax.bayes.named import has_own_prior, has_standard_shape, on_device, parameters_of
 from cmodel_jax.bayes.parameterisation import Parameterisation, Values, is_identity, step_unit
 from cmodel_jax.bayes.priors import Priors
+from cmodel_jax.errors import require
 from cmodel_jax.inference.exact import Exact
 from cmodel_jax.inference.plan import MAX_CELLS
 from cmodel_jax.inference.xla import einsum, wide_jit
@@ -23,7 +24,7 @@ from cmodel_jax.learning.expectation import log_probs
 from cmodel_jax.learning.fitting import fit
 from cmodel_jax.model import planning
 from cmodel_jax.model.choice import Method, choose_method
-from cmodel_jax.model.component import as_floats, require
+from cmodel_jax.model.component import as_floats
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import Data, lay_out
 from cmodel_jax.scenes import Scenes
@@ -107,6 +108,12 @@ def prepare(
     require(isinstance(scenes, Scenes), "a posterior needs Scenes, not a stream or a plan")
     require(len(scenes), "there are no scenes to fit")
     priors, init = priors or Priors(), options.get("init")
+    refused = [options.get(name) for name in ("components", "share", "rotations")]
+    require(
+        all(each is None for each in (*refused, scenes.parents, priors.named.get("share")))
+        and isinstance(init, Constellation | None),
+        "a posterior is of one constellation, not of a mixture or of motifs",
+    )
     for_em = priors
     if not priors.named.keys() & {"shape", "cov", "std", "correlation"} and (
         init is None or has_standard_shape(init)

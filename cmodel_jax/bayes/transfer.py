@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 from cmodel_jax.bayes.covariance import RoundCovariance, RoundDistribution, observed_basis
 from cmodel_jax.bayes.named import ATTRIBUTES, is_built_in, parameters_of
 from cmodel_jax.bayes.priors import Priors
-from cmodel_jax.model.component import require
+from cmodel_jax.errors import require
 from cmodel_jax.model.presence import IndependentPresence
 
 _WEIGHTS = np.geomspace(4, 64, 17)  # less would let a few scenes make the covariance singular

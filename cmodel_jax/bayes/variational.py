@@ -12,7 +12,8 @@ from cmodel_jax.bayes.draws import PosteriorDraws, draws_at
 from cmodel_jax.bayes.laplace import Gaussian, laplace, potential_of
 from cmodel_jax.bayes.priors import Priors
 from cmodel_jax.bayes.target import prepare
-from cmodel_jax.model.component import require
+from cmodel_jax.errors import require
+from cmodel_jax.learning.starts import seed_of
 from cmodel_jax.progress import track
 from cmodel_jax.scenes import Scenes
 
@@ -39,7 +40,7 @@ def svi(
     """
     require(min(steps, batch_size, draws) > 0, "steps, batch_size and draws must be positive")
     fit_key, own_key = jax.random.split(jax.random.key(0) if key is None else key)
-    rng = np.random.default_rng(np.asarray(jax.random.bits(own_key, (4,), "uint32")))
+    rng = np.random.default_rng(seed_of(own_key))
     target, batches = prepare(scenes, part_types, priors, fit_key, batch_size, options)
     size = target.size
 

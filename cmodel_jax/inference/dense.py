@@ -37,13 +37,14 @@ class GridParts(NamedTuple):
 
     def best_cells(
         self, ratios: Float[Array, "F H W"], landmark: Array
-    ) -> tuple[Float[Array, "F 2"], Float[Array, "F"]]:
-        """Each part's most probable position, and the probability that it is there."""
+    ) -> tuple[Float[Array, "F 2"], Float[Array, "F"], Float[Array, "F"]]:
+        """Each part's most probable position, the probability that it is there, and its factor."""
         down, across = (self.chances(landmark[a, None], ratios.shape[1 + a], a) for a in range(2))
         weights = (ratios * down.mT * across).reshape(len(down), -1)
         cells = jnp.stack(jnp.divmod(weights.argmax(1), ratios.shape[2]), 1)
         present = self.presence * weights.sum(1)
-        return (cells + 0.5) * self.spacing, present / (present + 1 - self.presence)
+        factor = present + 1 - self.presence
+        return (cells + 0.5) * self.spacing, present / factor, factor
 
 
 def part_terms(

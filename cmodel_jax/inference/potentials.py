@@ -130,3 +130,8 @@ class Evidence(NamedTuple):
     def exactly(cls, log_ratio: Array) -> "Evidence":
         zeros = jnp.zeros_like(log_ratio)
         return cls(log_ratio, log_ratio, log_ratio, zeros == 0, zeros)
+
+
+def taken_earlier(types: np.ndarray) -> np.ndarray:
+    """For each pattern and part, how many points of its type the parts before it take."""
+    return presence_patterns(len(types)).astype(int) @ np.triu(types[:, None] == types, 1)

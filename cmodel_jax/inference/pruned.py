@@ -126,3 +126,7 @@ class Search(SceneWise):
 def _margin(parts: int) -> float:
     """The log of how many prefixes a walk usually drops just under its floor."""
     return 2.5 + 0.55 * parts
+
+
+# For sums over many scenes, in which the errors of one unbiased sample each average out.
+ONE_SAMPLE = Search(budget=0, samples=1, lanes=64)

@@ -13,7 +13,7 @@ import numpy as np
 from jax.experimental.multihost_utils import broadcast_one_to_all
 
 from cmodel_jax.errors import InputError
-from cmodel_jax.scenes import Scenes
+from cmodel_jax.model.planning import each_batch
 from cmodel_jax.storage import write_atomically
 
 _WRITING_SHARE = 0.05  # of the time, at most
@@ -25,20 +25,26 @@ class Checkpoint:
     Where scenes are sharded over processes, the first one reads and writes the file for all.
     """
 
-    def __init__(self, path: str | os.PathLike | None, scenes: Scenes, settings: Any) -> None:
+    def __init__(self, path: str | os.PathLike | None, scenes: Any, settings: Any) -> None:
+        """`scenes` may be a stream, which is read once to know it again."""
         self.path, self.arrays = None if path is None else Path(path), dict[str, Any]()
         self.lock, self.due = threading.Lock(), 0.0
-        self.is_shared = scenes.mesh is not None and scenes.mesh.is_multi_process
+        self.is_shared = False
         if self.path is None:
             return
-        digest = hashlib.sha256(repr(scenes.type_names).encode())
-        data = (scenes.points, scenes.types, scenes.attributes, scenes.sizes, scenes.extent)
-        for leaf in jax.tree.leaves(
-            (data, settings), lambda node: not isinstance(node, tuple | list)
-        ):
-            digest.update(
-                np.asarray(leaf).tobytes() if hasattr(leaf, "shape") else repr(leaf).encode()
-            )
+        digest = hashlib.sha256()
+
+        def add(*values: Any) -> None:
+            for leaf in jax.tree.leaves(values, lambda node: not isinstance(node, tuple | list)):
+                is_array = hasattr(leaf, "shape")
+                digest.update(np.asarray(leaf).tobytes() if is_array else repr(leaf).encode())
+
+        add(settings)
+        each: Any
+        for each in each_batch(scenes):
+            self.is_shared |= each.mesh is not None and each.mesh.is_multi_process
+            add(each.points, each.types, each.attributes, each.type_names)
+            add(each.sizes, each.extent, each.origin)
         self.arrays = self._read(self.path) or {"fit": np.array(digest.hexdigest())}
         if str(self.arrays["fit"]) != digest.hexdigest():
             raise InputError(

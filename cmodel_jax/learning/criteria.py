@@ -6,7 +6,7 @@ from jaxtyping import PRNGKeyArray
 from numpy.typing import ArrayLike
 from scipy.special import expit
 
-from cmodel_jax.model.component import require
+from cmodel_jax.errors import require
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.scenes import Scenes
 

@@ -5,12 +5,13 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from cmodel_jax.errors import require
 from cmodel_jax.inference.local.rotations import as_rotations
 from cmodel_jax.learning.checkpoint import Checkpoint
 from cmodel_jax.learning.motifs.fitting import MotifFitter
@@ -18,18 +19,15 @@ from cmodel_jax.learning.restarts import TRIAL_ITERATIONS, Restarts, bind
 from cmodel_jax.learning.runs import FitResult, Runner, result_of
 from cmodel_jax.learning.starts import ClutterKind, Covariance, Family, is_auto, seed_of
 from cmodel_jax.learning.units import from_unit_spread
+from cmodel_jax.learning.weak_priors import GivenPriors
 from cmodel_jax.model.assignment import MAX_COMPONENTS
 from cmodel_jax.model.choice import Method
-from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import Constellation, number_parts
 from cmodel_jax.model.mixture import Mixture
 from cmodel_jax.model.motifs import Motifs
 from cmodel_jax.model.planning import each_batch
 from cmodel_jax.model.shape import Invariance
 from cmodel_jax.scenes import Scenes
-
-if TYPE_CHECKING:
-    from cmodel_jax.bayes.priors import Priors
 
 # Restarts see no more of the data than this.
 _SAMPLE_SCENES, _SAMPLE_POINTS = 2000, 1_000_000
@@ -48,7 +46,7 @@ def fit(
     share: float | Literal["learn"] | None = None,
     rotations: Any = None,
     method: Method = "auto",
-    priors: "Priors | None" = None,
+    priors: GivenPriors | None = None,
     init: Constellation | Mixture | Motifs | None = None,
     n_init: int | None = None,
     max_iter: int = 1000,
@@ -127,7 +125,7 @@ def fit(
     settings = kinds, components, share, method, n_init, tol, trial, priors and priors.fingerprint()
     if init is None:
         families = _families(part_types, components, sample.type_names, *kinds)
-        saved = Checkpoint(checkpoint, sample, (families, seed, settings))
+        saved = Checkpoint(checkpoint, scenes, (families, seed, settings))
         restarts = Restarts(sample, method, priors, n_init, max_iter, tol, saved, rng)
         if mixes or np.ndim(next(iter(part_types))):
             held = None if share == "learn" else float(share or 1)
@@ -144,7 +142,7 @@ def fit(
     else:
         init = _going_on(_checked(init, part_types, components), components, share)
         described = [own.part_types for own in _each(init)], jax.tree.leaves(init)
-        saved = Checkpoint(checkpoint, sample, (described, settings))
+        saved = Checkpoint(checkpoint, scenes, (described, settings))
     bound = bind(priors, init, sample, share == "learn")
     runner = Runner.of(init, scenes, method, tol, max_iter, saved, bound)  # type: ignore[arg-type]
     return result_of(runner.finish(bound.starts([init]), max_iter))

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.linalg import block_diag
 
+from cmodel_jax.errors import require
 from cmodel_jax.learning.alignment import Offsets, Peak
 from cmodel_jax.learning.fitting import fit
 from cmodel_jax.learning.runs import FitResult, plans_for_learning
+from cmodel_jax.learning.units import require_points_of
 from cmodel_jax.model import queries
 from cmodel_jax.model.attributes import GaussianAttributes
-from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import Constellation, number_parts
 from cmodel_jax.model.presence import IndependentPresence, JointPresence
 from cmodel_jax.model.shape import GaussianShape, NormalShape
@@ -40,7 +41,7 @@ def grow(model: Constellation, scenes: Scenes, part_type: int | str, **options: 
     require(model.type_names or not isinstance(part_type, str), "the model's types are numbered")
     require(new < model.clutter.n_types, f"the model has no clutter of type {new}")
     own = model.renumber(scenes)
-    require((own.types == new).any(), f"no scene has a point of type {part_type!r}")
+    require_points_of(own, [new], model.type_names)
 
     (planned,) = plans_for_learning(model, scenes, options.get("method", "auto"), 1)
     marginals = np.hstack(queries.marginals(model, scenes, planned)[1])

@@ -1,25 +1,23 @@
 """The M-step of a mixture (section 8.3.2 of the thesis), under each component's priors."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from cmodel_jax.errors import require
 from cmodel_jax.inference.potentials import safe_log
 from cmodel_jax.learning.expectation import MixtureStatistics
-from cmodel_jax.learning.weak_priors import WEAK_PRIORS, WeakPriors
-from cmodel_jax.model.component import PSEUDO_COUNT, as_floats, require
+from cmodel_jax.learning.weak_priors import WEAK_PRIORS, GivenPriors, WeakPriors
+from cmodel_jax.model.component import PSEUDO_COUNT, as_floats
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import Scale
 from cmodel_jax.model.mixture import Mixture, among_clutter_of
 from cmodel_jax.model.presence import JointPresence
 from cmodel_jax.scenes import Scenes
-
-if TYPE_CHECKING:
-    from cmodel_jax.bayes.priors import Priors
 
 _LEAST = 1e-6  # of a proportion that is learned
 
@@ -65,7 +63,7 @@ class MixturePriors(WeakPriors):
 
     @classmethod
     def of(
-        cls, model: Mixture, scenes: Scenes, priors: "Priors | None", learns_share: bool
+        cls, model: Mixture, scenes: Scenes, priors: GivenPriors | None, learns_share: bool
     ) -> "MixturePriors":
         named = dict(priors.named) if priors else {}
         if not learns_share:

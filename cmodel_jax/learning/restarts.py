@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
@@ -14,15 +14,12 @@ from cmodel_jax.learning.mixture_priors import MixturePriors
 from cmodel_jax.learning.runs import Run, Runner, is_exact
 from cmodel_jax.learning.starts import Family, draw_shapes
 from cmodel_jax.learning.units import in_own_units, to_unit_spread
-from cmodel_jax.learning.weak_priors import WEAK_PRIORS, WeakPriors
+from cmodel_jax.learning.weak_priors import WEAK_PRIORS, GivenPriors, WeakPriors
 from cmodel_jax.model.choice import Method
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import data_without_plan
 from cmodel_jax.model.mixture import Mixture
 from cmodel_jax.scenes import Scenes
-
-if TYPE_CHECKING:
-    from cmodel_jax.bayes.priors import Priors
 
 TRIAL_ITERATIONS = 24
 
@@ -41,7 +38,7 @@ class Schedule(NamedTuple):
 _FEW_PARTS, _MANY_PARTS = Schedule(32, TRIAL_ITERATIONS, 6), Schedule(4, 6, 1)
 
 
-def bind(priors: "Priors | None", model: Any, scenes: Scenes, learns_share: bool) -> WeakPriors:
+def bind(priors: GivenPriors | None, model: Any, scenes: Scenes, learns_share: bool) -> WeakPriors:
     if isinstance(model, Mixture):
         return MixturePriors.of(model, scenes, priors, learns_share)
     return priors.for_em(model, scenes) if priors else WEAK_PRIORS
@@ -53,7 +50,7 @@ class Restarts:
 
     scenes: Scenes
     method: Method
-    priors: "Priors | None"
+    priors: GivenPriors | None
     n_init: int | None
     max_iter: int
     tol: float
@@ -122,7 +119,12 @@ class Restarts:
         return scaled, models, schedule
 
     def _begin(
-        self, models: list, scenes: Scenes, priors: "Priors | None", learns_share: bool, reuse: int
+        self,
+        models: list,
+        scenes: Scenes,
+        priors: GivenPriors | None,
+        learns_share: bool,
+        reuse: int,
     ) -> tuple[Runner, list[Run]]:
         bound = bind(priors, models[0], scenes, learns_share)
         models = bound.starts(models)

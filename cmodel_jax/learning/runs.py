@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from cmodel_jax.errors import ConvergenceWarning
+from cmodel_jax.errors import ConvergenceWarning, require
 from cmodel_jax.inference.exact import Exact
 from cmodel_jax.inference.plan import MAX_CELLS
-from cmodel_jax.inference.pruned import Search
+from cmodel_jax.inference.pruned import ONE_SAMPLE
 from cmodel_jax.inference.xla import wide_jit
 from cmodel_jax.learning import em
 from cmodel_jax.learning.checkpoint import Checkpoint
@@ -23,7 +23,7 @@ from cmodel_jax.learning.expectation import MixtureData, log_likelihood
 from cmodel_jax.learning.gradient import ascend_on_host
 from cmodel_jax.learning.weak_priors import WEAK_PRIORS, WeakPriors
 from cmodel_jax.model.choice import Method, choose_method, exact_work, part_counts
-from cmodel_jax.model.component import as_floats, require
+from cmodel_jax.model.component import as_floats
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import Data, lay_out
 from cmodel_jax.model.mixture import Mixture
@@ -34,8 +34,6 @@ from cmodel_jax.scenes import Scenes
 
 _GROUP = 2  # runs under one vmap; groups run on threads
 _LOOP_WORK = 1e9  # hypotheses: beyond this, a step is long enough to be driven from the host
-# EM needs the sum over scenes, in which the errors of one unbiased sample each average out.
-_ONE_SAMPLE = Search(budget=0, samples=1, lanes=64)
 
 _iterate_all = wide_jit(jax.vmap(em.iterate, in_axes=(0, None, None, None, None, None)))
 _value_and_grad = wide_jit(jax.value_and_grad(log_likelihood, allow_int=True))
@@ -52,7 +50,7 @@ class Run(NamedTuple):
 class FitResult(NamedTuple):
     """`history` is the objective at each iteration: the log likelihood plus the log prior."""
 
-    model: Any  # a Constellation or a Mixture
+    model: Any  # a Constellation, a Mixture or Motifs
     history: Float[np.ndarray, "iterations"]
     converged: bool
     estimated: bool  # whether the E-steps, and so `history`, were not certified to 0.01 a scene
@@ -76,7 +74,7 @@ def is_exact(model: Constellation, scenes: Scenes, method: Method, reuse: int) -
 def plans_for_learning(
     model: Constellation, scenes: Any, method: Method, reuse: int
 ) -> Iterator[PlannedScenes]:
-    return (planned for _, planned in plan_each(model, scenes, method, _ONE_SAMPLE, reuse))
+    return (planned for _, planned in plan_each(model, scenes, method, ONE_SAMPLE, reuse))
 
 
 def _plans(model: Any, scenes: Any, method: Method, reuse: int) -> Iterator[PlannedScenes]:
@@ -88,7 +86,7 @@ def _plans(model: Any, scenes: Any, method: Method, reuse: int) -> Iterator[Plan
     for batch in each_batch(scenes):
         require(isinstance(batch, Scenes), "fit takes Scenes, not a plan")
         jobs: list[Any] = [
-            (own, batch, choose_method(own, batch, method, _ONE_SAMPLE, reuse), None, previous)  # type: ignore[arg-type]
+            (own, batch, choose_method(own, batch, method, ONE_SAMPLE, reuse), None, previous)  # type: ignore[arg-type]
             for own, previous in zip(model.components, layouts, strict=True)
         ]
         each = [plan(*job) for job in jobs]

@@ -2,26 +2,24 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 from scipy.special import logsumexp
 
+from cmodel_jax.errors import require
 from cmodel_jax.learning.em import CHUNK
 from cmodel_jax.learning.fitting import fit
 from cmodel_jax.learning.trials import Criterion, Trial, Trials, clutter_of, smooth_auc
+from cmodel_jax.learning.weak_priors import GivenPriors
 from cmodel_jax.model.assignment import MAX_COMPONENTS
-from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import data_without_plan
 from cmodel_jax.model.mixture import Mixture, among_clutter_of
 from cmodel_jax.progress import bar
 from cmodel_jax.scenes import Scenes
-
-if TYPE_CHECKING:
-    from cmodel_jax.bayes.priors import Priors
 
 Strategy = Literal["best-individual", "forward", "add-one-take-one", "floating"]
 Evaluate = Callable[[Sequence[tuple[int, ...]], Trial], list[Trial]]
@@ -99,7 +97,7 @@ def select_parts(
 
 
 def fit_together(
-    chosen: Sequence[Trial], scenes: Scenes, background: Scenes, priors: "Priors | None" = None
+    chosen: Sequence[Trial], scenes: Scenes, background: Scenes, priors: GivenPriors | None = None
 ) -> Mixture:
     """EM on the mixture of these choices. Its clutter is then the background's."""
     joined = Scenes.concatenate([scenes, background])
@@ -110,7 +108,7 @@ def fit_together(
 
 
 def refitted_together(
-    chosen: Sequence[Trial], scenes: Scenes, background: Scenes, priors: "Priors | None"
+    chosen: Sequence[Trial], scenes: Scenes, background: Scenes, priors: GivenPriors | None
 ) -> list[Trial]:
     """The trials, with the shapes and presences that `fit_together` gives them."""
     fitted = fit_together(chosen, scenes, background, priors).components

@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 from scipy.spatial import KDTree
 
+from cmodel_jax.errors import require
 from cmodel_jax.inference.plan import MAX_PARTS
 from cmodel_jax.model.attributes import GaussianAttributes
 from cmodel_jax.model.clutter import PoissonClutter
-from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import Data
 from cmodel_jax.model.overdispersed import OverdispersedClutter
@@ -97,7 +97,7 @@ def seed_of(key: PRNGKeyArray | None) -> np.ndarray:
 
 def spread(scenes: Scenes) -> float:
     """How far points typically lie from each other's mean, along one axis."""
-    centred = scenes.points - scenes.centres[scenes.scene_index]
+    centred = scenes.centred
     within = np.sqrt((centred**2).sum() / max(centred.size, 1))
     side = np.exp(np.log(scenes.extent).mean())
     return float(within if within > 1e-9 * side else side / 4)

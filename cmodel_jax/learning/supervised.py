@@ -5,11 +5,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from cmodel_jax.errors import require
 from cmodel_jax.learning.em import Known
 from cmodel_jax.learning.runs import FitResult, Runner, result_of
 from cmodel_jax.learning.starts import Covariance, Family
 from cmodel_jax.learning.units import from_unit_spread, to_unit_spread
-from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import number_parts
 from cmodel_jax.model.data import data_without_plan
 from cmodel_jax.model.shape import Invariance

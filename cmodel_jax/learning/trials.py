@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,22 +14,19 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from scipy.spatial.distance import pdist
 from scipy.special import expit
 
+from cmodel_jax.errors import require
 from cmodel_jax.inference.exact import Exact, log_evidence
 from cmodel_jax.inference.xla import wide_jit
 from cmodel_jax.learning import em
 from cmodel_jax.learning.criteria import draw_both_classes, error_from_samples
 from cmodel_jax.learning.starts import Family, likely_offset, spread
-from cmodel_jax.learning.weak_priors import WEAK_PRIORS, WeakPriors
+from cmodel_jax.learning.weak_priors import WEAK_PRIORS, GivenPriors, WeakPriors
 from cmodel_jax.model.attributes import Attributes, GaussianAttributes
 from cmodel_jax.model.clutter import PoissonClutter
-from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import Data, Layout, data_without_plan, lay_out, pack
 from cmodel_jax.parallel import thread_map
 from cmodel_jax.scenes import Scenes
-
-if TYPE_CHECKING:
-    from cmodel_jax.bayes.priors import Priors
 
 Criterion = Literal["auc", "e_opt"]
 
@@ -37,6 +34,7 @@ _BATCH = 4  # choices under one vmap; batches run on threads
 _ITERATIONS = 10
 _SAMPLES = 1000  # for E_opt
 _AUC_WIDTH = 3.0  # in log ratio
+_AUC_SIDE = 500  # more scores than this are stood in for by their quantiles
 
 
 class Trial(NamedTuple):
@@ -65,7 +63,7 @@ class Trials:
         criterion: Criterion,
         min_distance: float,
         key: PRNGKeyArray,
-        priors: "Priors | None" = None,
+        priors: GivenPriors | None = None,
     ) -> None:
         require(parts > 0, "a model needs at least one part")
         require(criterion in ("auc", "e_opt"), f"criterion is {criterion!r}, not 'auc' or 'e_opt'")
@@ -170,10 +168,16 @@ def smooth_auc(positive: np.ndarray, negative: np.ndarray) -> float:
 
     The plain area soon reaches 1 on a small validation set, and could then rank nothing.
     """
+    positive, negative = (
+        np.quantile(side, (np.arange(_AUC_SIDE) + 0.5) / _AUC_SIDE)
+        if len(side) > _AUC_SIDE
+        else side
+        for side in (positive, negative)
+    )
     return float(expit((positive[:, None] - negative) / _AUC_WIDTH).mean())
 
 
-def bind_to_parts(priors: "Priors", parts: int, scenes: Scenes) -> WeakPriors:
+def bind_to_parts(priors: GivenPriors, parts: int, scenes: Scenes) -> WeakPriors:
     """For the models of a trial, whose part f has type f."""
     family, one_type = Family(tuple(range(parts))), replace(scenes, types=scenes.types * 0)
     data = data_without_plan(one_type[:1], family.part_types, parts)

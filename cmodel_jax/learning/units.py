@@ -1,6 +1,7 @@
 """Fit in units of the points' own spread, so that the arithmetic is the same in any unit."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -8,9 +9,9 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from cmodel_jax.errors import require
 from cmodel_jax.learning.runs import FitResult
 from cmodel_jax.learning.starts import Family, spread
-from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.mixture import Mixture
 from cmodel_jax.scenes import Scenes
@@ -38,12 +39,16 @@ def in_own_units(
     return list(map(moved, models))
 
 
+def require_points_of(scenes: Scenes, types: Iterable[int], names: Any = None) -> None:
+    for t in types:
+        name = names[t] if names else t
+        require((scenes.types == t).any(), f"no scene has a point of type {name!r}")
+
+
 def to_unit_spread(scenes: Scenes, family: Family) -> Scenes:
     """The scenes, centred and rescaled. They must have points of the family's types."""
     require(len(scenes), "there are no scenes to fit")
-    for t in family.part_types:
-        name = family.type_names[t] if family.type_names else t
-        require((scenes.types == t).any(), f"no scene has a point of type {name!r}")
+    require_points_of(scenes, family.part_types, family.type_names)
     return scenes.measured_in(spread(scenes), scenes.points.mean(0))
 
 

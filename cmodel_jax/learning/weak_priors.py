@@ -1,8 +1,8 @@
 """What EM adds to the likelihood by default: each component's own weak prior."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, Protocol
 
 import equinox as eqx
 import jax
@@ -12,6 +12,7 @@ from jax import Array
 from cmodel_jax.model.component import Statistics
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import Data, Scale
+from cmodel_jax.scenes import Scenes
 
 # Unconstrained arrays, and the function that puts them back in their model.
 Loose = tuple[Any, Callable[[Any], Constellation]]
@@ -45,6 +46,18 @@ class WeakPriors(eqx.Module):
         )
         arrays, fixed = eqx.partition(model, mask)
         return arrays, lambda moved: eqx.combine(moved, fixed)
+
+
+class GivenPriors(Protocol):
+    """What learning needs of `cm.bayes.Priors`."""
+
+    named: Mapping[str, Any]
+
+    @property
+    def need_a_table(self) -> bool: ...
+    def replace(self, **named: Any) -> "GivenPriors": ...
+    def for_em(self, model: Constellation, scenes: Scenes) -> WeakPriors: ...
+    def fingerprint(self) -> str: ...
 
 
 def is_loose(model: Constellation, path: Any) -> bool:

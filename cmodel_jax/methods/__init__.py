@@ -5,10 +5,9 @@ import inspect
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from cmodel_jax.errors import NothingLearnedWarning
+from cmodel_jax.errors import NothingLearnedWarning, require
 from cmodel_jax.methods.outlines import with_outlines
 from cmodel_jax.model.assignment import MAX_COMPONENTS
-from cmodel_jax.model.component import require
 from cmodel_jax.recognizers.base import Recognizer
 from cmodel_jax.vision.images import list_images
 

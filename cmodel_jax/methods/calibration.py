@@ -17,14 +17,12 @@ _CLUTTER_REACH = 3.5  # deviations
 
 def hold_out(groups: Int[np.ndarray, "I"], rng: np.random.Generator) -> Bool[np.ndarray, "I"]:
     """About a fifth of the images, in whole groups. None, if there are too few groups."""
-    held, sizes = np.zeros(len(groups), bool), np.bincount(groups)
-    if len(sizes) < _FEWEST_GROUPS:
-        return held
-    wanted = max(_HELD_OUT * len(groups), 2)
-    for group in rng.permutation(len(sizes)):
-        if held.sum() < wanted and held.sum() + sizes[group] <= 1.5 * wanted:
-            held |= groups == group
-    return held
+    sizes = np.bincount(groups)
+    held, count, wanted = np.zeros(len(sizes), bool), 0, max(_HELD_OUT * len(groups), 2)
+    for group in rng.permutation(len(sizes)) if len(sizes) >= _FEWEST_GROUPS else ():
+        if count < wanted and count + sizes[group] <= 1.5 * wanted:
+            held[group], count = True, count + sizes[group]
+    return held[groups]
 
 
 def set_aside(

@@ -9,12 +9,12 @@ from jaxtyping import Bool, Int
 from scipy.sparse.csgraph import connected_components
 from scipy.special import softmax
 
+from cmodel_jax.errors import require
 from cmodel_jax.methods import dense
 from cmodel_jax.methods.dense.candidates import FEWEST_WITNESSES, Candidate, Prospector
 from cmodel_jax.methods.dense.recipe import MAX_SIDE
 from cmodel_jax.methods.dense.sets import read_pyramids
 from cmodel_jax.methods.outlines import with_outlines
-from cmodel_jax.model.component import require
 from cmodel_jax.recognizers.base import Recognizer
 from cmodel_jax.recognizers.report import Report
 from cmodel_jax.vision.images import Source, list_images

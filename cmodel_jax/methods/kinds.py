@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Bool
 
+from cmodel_jax.errors import require
 from cmodel_jax.methods import dense
-from cmodel_jax.model.component import require
 from cmodel_jax.vision.images import Source
 
 _STEPS = 40

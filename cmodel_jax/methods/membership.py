@@ -80,9 +80,9 @@ def p_value(scores: np.ndarray, clutter: np.ndarray) -> float:
     """
     count = len(scores) + len(clutter)
     weights = -np.log1p(-rankdata(np.append(scores, clutter)) / (count + 1))
-    shuffled = np.random.default_rng(0).permuted(np.tile(weights, (_SHUFFLES, 1)), axis=1)
-    as_high = shuffled[:, : len(scores)].sum(1) >= weights[: len(scores)].sum() - 1e-9
-    return float((as_high.sum() + 1) / (_SHUFFLES + 1))
+    rng, least = np.random.default_rng(0), weights[: len(scores)].sum() - 1e-9
+    shuffles = (rng.permutation(weights)[: len(scores)].sum() for _ in range(_SHUFFLES))
+    return float((sum(each >= least for each in shuffles) + 1) / (_SHUFFLES + 1))
 
 
 def report(

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from cmodel_jax.errors import require
 from cmodel_jax.methods.calibration import log_odds_line
-from cmodel_jax.model.component import require
 from cmodel_jax.model.offset_normal import OffsetNormalShape
 from cmodel_jax.progress import map_with_bar
 from cmodel_jax.recognizers.soft import Approach, SoftRecognizer

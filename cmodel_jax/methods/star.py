@@ -1,16 +1,16 @@
 """The heterogeneous star model of Fergus, Perona and Zisserman (2005)."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from cmodel_jax.errors import require
 from cmodel_jax.methods.kinds import kinds
 from cmodel_jax.methods.posed.examples import Examples, gather
 from cmodel_jax.methods.posed.recipe import DIMENSIONS, MAX_SIDE, REGIONS, STEPS, Recipe, Trained
 from cmodel_jax.methods.posed.training import Grower
-from cmodel_jax.model.component import require
 from cmodel_jax.progress import track
 from cmodel_jax.recognizers.base import Recognizer
 from cmodel_jax.vision.images import Source
@@ -51,15 +51,13 @@ def learn(
     settings = regions, dimensions, oriented, max_side
     examples = gather(images, background, names, recipe.rng, *settings)
 
-    def trials(own: Examples) -> list[Trained]:
+    def trials(own: Examples) -> Iterator[Trained]:
         grower = Grower(own, recipe.rng)
         ranked = grower.types_by_landmark()
         sizes = range(1, min(len(ranked), parts) + 1)
         choices = [types for size in sizes for types in itertools.combinations(ranked, size)]
-        return [
-            recipe.train(grower.star(list(types), parts), own.of_types(types))
-            for types in track(choices, "Detectors", len(choices))
-        ]
+        for types in track(choices, "Detectors", len(choices)):
+            yield recipe.train(grower.star(list(types), parts), own.of_types(types))
 
     return recipe.recognizer(
         examples, kinds(images, background, components, seed), trials, max_side

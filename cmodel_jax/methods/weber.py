@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from scipy.special import logsumexp
 
+from cmodel_jax.errors import require
 from cmodel_jax.learning.em import CHUNK
 from cmodel_jax.learning.selection import Strategy, refitted_together, search
 from cmodel_jax.learning.trials import Criterion, Trial, Trials
@@ -16,7 +17,6 @@ from cmodel_jax.methods.calibration import line_after_joining, set_aside
 from cmodel_jax.methods.kinds import kinds
 from cmodel_jax.methods.membership import BACKGROUND, judged_again, narrowed, report
 from cmodel_jax.methods.shape_space import in_shape_space
-from cmodel_jax.model.component import require
 from cmodel_jax.progress import map_with_bar
 from cmodel_jax.recognizers.base import Recognizer
 from cmodel_jax.recognizers.mixed import merge

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from cmodel_jax.model.component import as_floats, concrete, require
+from cmodel_jax.errors import require
+from cmodel_jax.model.component import as_floats, concrete
 
 MAX_COMPONENTS = 8  # that learning looks for
 UNDECIDED = -1

@@ -11,7 +11,8 @@ import numpy as np
 from jax.scipy.stats import norm
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from cmodel_jax.model.component import Component, Statistics, as_floats, concrete, require
+from cmodel_jax.errors import require
+from cmodel_jax.model.component import Component, Statistics, as_floats, concrete
 from cmodel_jax.model.data import Data, Scale
 
 _PRIOR_POINTS = 1.0  # the weak prior is one point's worth of the distribution over all points

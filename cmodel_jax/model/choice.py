@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
+from cmodel_jax.errors import require
 from cmodel_jax.inference import star
 from cmodel_jax.inference.exact import Exact
 from cmodel_jax.inference.plan import MAX_HYPOTHESES, MAX_PARTS
@@ -14,7 +15,6 @@ from cmodel_jax.inference.pruned import Search
 from cmodel_jax.inference.scenewise import SceneWise
 from cmodel_jax.inference.shortlist import Shortlist
 from cmodel_jax.inference.xla import is_traced, is_tracing
-from cmodel_jax.model.component import require
 from cmodel_jax.model.shape import NormalShape
 from cmodel_jax.model.star import StarShape
 from cmodel_jax.scenes import Scenes

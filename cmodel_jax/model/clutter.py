@@ -10,15 +10,9 @@ import numpy as np
 from jax.scipy.special import gammaln
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from cmodel_jax.errors import require
 from cmodel_jax.inference.xla import is_traced
-from cmodel_jax.model.component import (
-    PSEUDO_COUNT,
-    Component,
-    Statistics,
-    as_floats,
-    concrete,
-    require,
-)
+from cmodel_jax.model.component import PSEUDO_COUNT, Component, Statistics, as_floats, concrete
 from cmodel_jax.model.data import Data, Scale, data_without_plan
 from cmodel_jax.scenes import Scenes
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from cmodel_jax.errors import InputError
+from cmodel_jax.errors import require
 from cmodel_jax.inference.xla import is_traced
 from cmodel_jax.model.data import Data, Scale
 
@@ -71,8 +71,3 @@ def concrete(value: Array, name: str) -> np.ndarray | None:
     known = np.asarray(jax.device_get(value), float)
     require(np.isfinite(known).all(), f"{name} has a NaN or infinite value")
     return known
-
-
-def require(condition: Any, message: str) -> None:
-    if not condition:
-        raise InputError(message)

@@ -12,12 +12,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from cmodel_jax import storage
+from cmodel_jax.errors import require
 from cmodel_jax.inference.potentials import Evidence, Potentials
 from cmodel_jax.model import finding, planning, queries
 from cmodel_jax.model.attributes import Attributes, GaussianAttributes
 from cmodel_jax.model.choice import Method, choose_method
 from cmodel_jax.model.clutter import Clutter, PoissonClutter
-from cmodel_jax.model.component import Component, as_floats, require
+from cmodel_jax.model.component import Component, as_floats
 from cmodel_jax.model.data import Data, Layout
 from cmodel_jax.model.planning import AnyScenes, PlannedScenes
 from cmodel_jax.model.posed import Posed
@@ -144,13 +145,13 @@ class Constellation(eqx.Module):
     def locate(
         self, scenes: Scenes, method: Method = "auto", layout: Layout | None = None
     ) -> tuple[Int[np.ndarray, "I F"], Float[np.ndarray, "I F D"]]:
-        """Only the `best` and `positions` of `infer`."""
+        """`best` and `positions` as in `infer`, with no second look where search is in doubt."""
         return queries.locate(self, scenes, self.plan(scenes, method, layout))
 
     def find(
         self, scenes: Scenes, threshold: float = 0.0, method: Method = "auto"
     ) -> dict[str, np.ndarray]:
-        """Any number of objects in each scene, as a table with a row for each, best first.
+        """Any number of objects, as a table with a row for each, each scene's best first.
 
         The columns are `scene`, `score`, `component`, the centre `x0`, `x1`... and each part's
         point `part0`, `part1`... (-1 if missing). The score is log R of the scene without the

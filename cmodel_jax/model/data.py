@@ -30,7 +30,7 @@ class Scale(NamedTuple):
 
     @classmethod
     def of(cls, scenes: Scenes) -> "Scale":
-        centred = scenes.points - scenes.centres[scenes.scene_index]
+        centred = scenes.centred
         side = np.exp(np.log(scenes.extent).mean()) if len(scenes) else 1.0
         spread = (centred**2).sum() / max(centred.size, 1) or side**2
         values = scenes.attributes if len(centred) else np.zeros((1, scenes.attributes.shape[1]))
@@ -46,7 +46,8 @@ class Scale(NamedTuple):
 class Data(eqx.Module):
     """What components see of the scenes. It is a pytree, so it can be an argument of `jax.jit`.
 
-    Scenes and points are padded to sizes that recur. Their weights are 0 there, and otherwise 1.
+    Scenes and points are padded to sizes that recur. Their weights are 0 there and for unknown
+    types, and in a mixture they are the responsibilities: multiply any sum by them.
     """
 
     points: Float[Array, "N D"]  # from the scene's centre
@@ -115,7 +116,7 @@ def pack(
     layout: Layout,
     scale: Scale | None = None,
 ) -> Data:
-    """Centre and pad the scenes, on the host. Points of types from `n_types` up are left out."""
+    """Centre and pad the scenes, on the host. Points of types from `n_types` up get no weight."""
     dtype = jax.dtypes.canonicalize_dtype(float)
     scene, counts = scenes.scene_index, scenes.counts(n_types)
     known = scenes.types < n_types

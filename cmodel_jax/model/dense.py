@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float
 
+from cmodel_jax.errors import require
 from cmodel_jax.inference.dense import GridParts, part_terms
-from cmodel_jax.model.component import require
 from cmodel_jax.model.presence import IndependentPresence
 from cmodel_jax.model.star import StarShape
 
@@ -79,14 +79,14 @@ class DenseConstellation(eqx.Module):
         return eqx.tree_at(
             lambda view: [view.shape.mean, *(group.filters for group in view.appearance)],
             self,
-            [np.asarray(self.shape.mean) * np.float32([1, -1]), *filters],
+            [np.asarray(self.shape.mean) * np.array([1, -1], "f"), *filters],
         )
 
-    def locate(self, grid: Grid, landmark: Array) -> tuple[Float[Array, "F 2"], Float[Array, "F"]]:
-        """Each part's most probable position, and the probability that it is present."""
+    def locate(self, grid: Grid, landmark: Array) -> tuple[Float[Array, "F 2"], Array, Array]:
+        """Each part's most probable position and probability of being present, and log R."""
         found = [parts.best_cells(own.ratios(grid), landmark) for own, parts in by_size([self])]
-        positions, present = map(jnp.concatenate, zip(*found, strict=True))
-        return positions, present
+        positions, present, factors = map(jnp.concatenate, zip(*found, strict=True))
+        return positions, present, jnp.log(factors).sum()
 
 
 def log_terms(

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from cmodel_jax.errors import require
 from cmodel_jax.inference.xla import is_traced, wide_jit
-from cmodel_jax.model.component import require
 from cmodel_jax.model.data import Data
 from cmodel_jax.scenes import Scenes
 

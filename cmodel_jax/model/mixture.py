@@ -13,13 +13,14 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from scipy.special import expit, logit, logsumexp, softmax
 
 from cmodel_jax import storage
+from cmodel_jax.errors import require
 from cmodel_jax.inference.potentials import safe_log
 from cmodel_jax.model import finding, queries
 from cmodel_jax.model.assignment import Assignment, as_weights
 from cmodel_jax.model.attributes import clutter_fields
 from cmodel_jax.model.choice import Method
 from cmodel_jax.model.clutter import PoissonClutter
-from cmodel_jax.model.component import as_floats, concrete, require
+from cmodel_jax.model.component import as_floats, concrete
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.planning import each_batch
 from cmodel_jax.scenes import Scenes, per_scene

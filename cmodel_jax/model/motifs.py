@@ -11,10 +11,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from cmodel_jax import storage
+from cmodel_jax.errors import require
 from cmodel_jax.inference.local.rotations import as_rotations
 from cmodel_jax.model import finding
 from cmodel_jax.model.choice import Method
-from cmodel_jax.model.component import as_floats, concrete, require
+from cmodel_jax.model.component import as_floats, concrete
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.mixture import check_alike
 from cmodel_jax.model.sites import Sought, all_instances, check_local

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
+from cmodel_jax.errors import require
 from cmodel_jax.inference.potentials import LOG_ZERO, Gaussian
 from cmodel_jax.inference.xla import einsum
-from cmodel_jax.model.component import as_floats, concrete, require
+from cmodel_jax.model.component import as_floats, concrete
 from cmodel_jax.model.shape import GaussianShape, Shape
 
 

@@ -7,9 +7,10 @@ import numpy as np
 from jax.scipy.special import betaln
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from cmodel_jax.inference.potentials import presence_patterns
+from cmodel_jax.errors import require
+from cmodel_jax.inference.potentials import presence_patterns, taken_earlier
 from cmodel_jax.model.clutter import PoissonClutter
-from cmodel_jax.model.component import as_floats, concrete, require
+from cmodel_jax.model.component import as_floats, concrete
 from cmodel_jax.model.data import Data, Scale
 
 _PRIOR_SPREAD = 3.0  # of the log dispersion about 0: Poisson counts would send it to -infinity
@@ -57,7 +58,7 @@ class OverdispersedClutter(PoissonClutter):
     def log_count_terms(self, data: Data, part_types: tuple[int, ...]) -> Array:
         """Each point that a part takes is weighed against the intensity that the others suggest."""
         types, present = np.array(part_types), presence_patterns(len(part_types))
-        earlier = present.astype(int) @ np.triu(types[:, None] == types, 1)
+        earlier = taken_earlier(types)
         others = jnp.maximum(data.counts[:, None, types] - earlier - 1, 0)
         terms = jnp.log1p(self._excess(data))[:, None, types]
         return ((terms - jnp.log1p(self.dispersion[types] * others)) * present).sum(2)

@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from cmodel_jax.errors import require
 from cmodel_jax.inference.exact import Exact
 from cmodel_jax.inference.plan import MAX_CELLS, check_size, round_up
 from cmodel_jax.inference.pruned import Search
 from cmodel_jax.inference.scenewise import check_choices, choice_width
 from cmodel_jax.inference.xla import is_traced, is_tracing
 from cmodel_jax.model.choice import Method, Sum, choose_method, part_counts
-from cmodel_jax.model.component import require
 from cmodel_jax.model.data import Data, Layout, Scale, lay_out, pack
 from cmodel_jax.model.devices import on_mesh, to_mesh, unstack
 from cmodel_jax.model.shape import NormalShape
@@ -130,9 +130,9 @@ def plan(
     dtype = jax.dtypes.canonicalize_dtype(float)
     types = (model.part_types, model.type_names, model.clutter.n_types)
     key = (types, origin, dtype, tiled, layout, previous, least)
+    _check_precision(model, scenes, dtype)
     if key not in scenes.plans:
         own = model.renumber(scenes.measured_in(1, origin) if origin else scenes)
-        _check_precision(model, own, dtype)
         counts = part_counts(model, scenes)
         if tiled:
             check_size(counts, batched=True)
@@ -186,8 +186,9 @@ def _pack_all(
 
 def _check_precision(model: "Constellation", scenes: Scenes, dtype: Any) -> None:
     if isinstance(model.shape, NormalShape) and not is_traced(cov := model.shape.cov):
-        variances = np.diag(cov)
-        reach = np.abs(scenes.points - scenes.centres[scenes.scene_index]).max(initial=0)
+        if "reach" not in scenes.plans:
+            scenes.plans["reach"] = np.abs(scenes.centred).max(initial=0)
+        variances, reach = np.diag(np.asarray(cov)), scenes.plans["reach"]
         if np.finfo(dtype).eps * reach > 0.02 * np.sqrt(variances[variances > 0].min()):
             message = "these scenes are too large for float32 to resolve so tight a shape"
             warnings.warn(f"{message}: turn on jax_enable_x64", RuntimeWarning, stacklevel=2)

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from cmodel_jax.errors import require
 from cmodel_jax.inference.frames import Frame
 from cmodel_jax.inference.potentials import PosedGaussian
 from cmodel_jax.model.clutter import PoissonClutter
-from cmodel_jax.model.component import Statistics, as_floats, require
+from cmodel_jax.model.component import Statistics, as_floats
 from cmodel_jax.model.data import Data
 from cmodel_jax.model.shape import GaussianShape, NormalShape
 from cmodel_jax.model.star import StarShape

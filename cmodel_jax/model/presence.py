@@ -7,15 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from cmodel_jax.errors import require
 from cmodel_jax.inference.potentials import presence_patterns, safe_log
-from cmodel_jax.model.component import (
-    PSEUDO_COUNT,
-    Component,
-    Statistics,
-    as_floats,
-    concrete,
-    require,
-)
+from cmodel_jax.model.component import PSEUDO_COUNT, Component, Statistics, as_floats, concrete
 from cmodel_jax.model.data import Scale
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from cmodel_jax.errors import EstimateWarning
 from cmodel_jax.inference.exact import Exact
 from cmodel_jax.inference.plan import MAX_HYPOTHESES
-from cmodel_jax.inference.potentials import LOG_ZERO, Evidence, presence_patterns
+from cmodel_jax.inference.potentials import LOG_ZERO, Evidence, presence_patterns, taken_earlier
 from cmodel_jax.inference.star import StarSum
 from cmodel_jax.inference.xla import is_traced, wide_jit
 from cmodel_jax.model.choice import Method, exact_work
@@ -175,7 +175,7 @@ def _counting_log_ratio(model: "Constellation", method: Any, data: Data) -> Arra
 
     if potentials.patterns is not None:
         present = presence_patterns(len(types))
-        earlier = present.astype(int) @ np.triu(types[:, None] == types, 1)
+        earlier = taken_earlier(types)
         terms = jnp.where(
             present,
             log_ways(types[None], earlier) + potentials.presence[:, 1],

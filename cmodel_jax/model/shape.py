@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
+from cmodel_jax.errors import require
 from cmodel_jax.inference.potentials import Density, Gaussian
 from cmodel_jax.inference.xla import einsum, is_traced, whiten
-from cmodel_jax.model.component import Component, Statistics, as_floats, concrete, require
+from cmodel_jax.model.component import Component, Statistics, as_floats, concrete
 from cmodel_jax.model.data import Scale
 
 Invariance = Literal["translation", "none"]

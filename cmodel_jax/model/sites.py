@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 from scipy.linalg import orth
 from scipy.special import logsumexp
 
+from cmodel_jax.errors import require
 from cmodel_jax.inference.exact import Exact
 from cmodel_jax.inference.local.field import Field
 from cmodel_jax.inference.local.matching import claims, likeliest_count, search
@@ -19,7 +20,7 @@ from cmodel_jax.model import queries
 from cmodel_jax.model.attributes import clutter_fields
 from cmodel_jax.model.choice import Method, choose_method
 from cmodel_jax.model.clutter import PoissonClutter
-from cmodel_jax.model.component import as_floats, require
+from cmodel_jax.model.component import as_floats
 from cmodel_jax.model.data import lay_out
 from cmodel_jax.model.planning import PlannedScenes, plan
 from cmodel_jax.model.shape import NormalShape

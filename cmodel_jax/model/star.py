@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from cmodel_jax.model.component import Statistics, as_floats, concrete, require
+from cmodel_jax.errors import require
+from cmodel_jax.model.component import Statistics, as_floats, concrete
 from cmodel_jax.model.data import Scale
 from cmodel_jax.model.shape import ROUNDNESS, NormalShape
 

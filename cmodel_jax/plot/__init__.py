@@ -1,4 +1,4 @@
-"""Pictures like the thesis's. Each function draws on `ax`, or on a new figure, and returns it."""
+"""Pictures like the thesis's. A function that takes `ax` draws there or on a new figure."""
 
 from cmodel_jax.plot.files import picture_format, save, save_mask
 from cmodel_jax.plot.images import contact_sheet, detection_figure, detections, ratio_maps

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from cmodel_jax.model.component import require
+from cmodel_jax.errors import require
 from cmodel_jax.storage import write_atomically
 
 

@@ -8,26 +8,26 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from cmodel_jax.model.component import require
+from cmodel_jax.errors import require
 from cmodel_jax.plot.style import MARKERS, axes_or_new, part_style
 from cmodel_jax.recognizers.base import Recognizer
 from cmodel_jax.recognizers.exhaustive import ExhaustiveRecognizer
-from cmodel_jax.recognizers.records import Detection
-from cmodel_jax.vision.images import list_images, read_image
+from cmodel_jax.recognizers.records import Detection, corners_of, places_of
+from cmodel_jax.vision.images import evenly, list_images, one_image, read_image
 
 _DISPLAY_SIDE = 1000
 
 
 def detections(image: Any, record: Detection, ax: Axes | None = None) -> Axes:
     """An image, with the boxes and parts of its record from `Recognizer.detect`."""
-    ax, shown = axes_or_new(ax), read_image(list_images(image)[0], _DISPLAY_SIDE)
+    ax, shown = axes_or_new(ax), read_image(one_image(image), _DISPLAY_SIDE)
     height, width = shown.original_shape
     ax.imshow(shown.pixels, cmap="gray", extent=(-0.5, width - 0.5, height - 0.5, -0.5))
     for found in record["objects"]:
-        top, left, bottom, right = np.subtract(found["box"], 0.5)
+        (top, left), (bottom, right) = corners_of(found)
         colour = "lime" if found["score"] > 0 else "orange"
         ax.add_patch(Rectangle((left, top), right - left, bottom - top, fill=False, ec=colour))
-        points = np.array([point or [np.nan] * 2 for point in found["parts"]])
+        points = places_of(found)
         if len(points) > len(MARKERS):
             colours = np.arange(len(points))
             ax.scatter(points[:, 1], points[:, 0], 14, colours, cmap="turbo", ec="white", lw=0.4)
@@ -43,9 +43,7 @@ def contact_sheet(recognizer: Recognizer, images: Any, count: int = 24) -> Figur
     """Where the parts land in up to `count` images, taken evenly and shown best first."""
     sources = list_images(images)
     require(sources and count > 0, "a contact sheet needs at least one image")
-    shown = [
-        sources[i] for i in np.linspace(0, len(sources) - 1, min(count, len(sources)), dtype=int)
-    ]
+    shown = evenly(sources, count)
     records = recognizer.detect(shown, top=1)
     columns = min(len(shown), 6)
     rows = math.ceil(len(shown) / columns)
@@ -66,7 +64,7 @@ def ratio_maps(recognizer: ExhaustiveRecognizer, image: Any, levels: int = 4) ->
     grid = figure.subplots(
         count, len(shown) + 1, squeeze=False, subplot_kw={"xticks": [], "yticks": []}
     )
-    picture = read_image(list_images(image)[0], _DISPLAY_SIDE).pixels
+    picture = read_image(one_image(image), _DISPLAY_SIDE).pixels
     for f, row in enumerate(grid):
         row[0].imshow(picture, cmap="gray")
         row[0].set_ylabel(f"part {f}")

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from numpy.typing import ArrayLike
 
-from cmodel_jax.model.component import require
+from cmodel_jax.errors import require
 from cmodel_jax.model.finding import points_of
 from cmodel_jax.plot.style import axes_or_new, part_style
 from cmodel_jax.scenes import Scene, Scenes

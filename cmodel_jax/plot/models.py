@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Circle, Ellipse, Rectangle
 
-from cmodel_jax.model.component import require
+from cmodel_jax.errors import require
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.mixture import Mixture
 from cmodel_jax.model.motifs import Motifs

@@ -11,16 +11,15 @@ from jaxtyping import Float, Int
 from scipy.special import expit, logsumexp, softmax
 
 from cmodel_jax import storage
-from cmodel_jax.errors import InputError
+from cmodel_jax.errors import InputError, require
 from cmodel_jax.model.assignment import UNDECIDED, Assignment, decide
-from cmodel_jax.model.component import require
 from cmodel_jax.parallel import thread_map
 from cmodel_jax.progress import track
 from cmodel_jax.recognizers.outline import Outline
 from cmodel_jax.recognizers.poses import list_poses, merged
 from cmodel_jax.recognizers.records import Detection, Verdict
 from cmodel_jax.recognizers.report import Report
-from cmodel_jax.vision.images import Source, WorkingImage, list_images, read_image
+from cmodel_jax.vision.images import Source, WorkingImage, list_images, one_image, read_image
 from cmodel_jax.vision.poses import Pose
 
 _UPRIGHT = [Pose()]
@@ -32,8 +31,7 @@ OnError = Callable[[InputError], None] | None
 class Recognizer:
     """What `cm.learn` returns. Images are a folder, a file, an array, or a list of those.
 
-    The score is the log odds of the object at even prior odds: `slope` * log R + `intercept`,
-    where R is the mean over resized copies of the image.
+    The score is the log odds of the object at even prior odds: `slope` * log R + `intercept`.
     """
 
     method: str
@@ -99,10 +97,11 @@ class Recognizer:
 
     def mask(self, image: Any, record: Detection | None = None) -> Int[np.ndarray, "H W"]:
         """0 for the background, and k + 1 on the object k of `record`, by default `detect`'s."""
-        sources = list_images(image)
-        require(len(sources) == 1, f"a mask is of one image, not {len(sources)}")
-        seen = read_image(sources[0], self.max_side)
-        objects = (record or self.detect(sources)[0])["objects"]
+        source = one_image(image)
+        seen, objects = (
+            read_image(source, self.max_side),
+            (record or self.detect(source)[0])["objects"],
+        )
         labels = np.zeros(seen.original_shape, np.min_scalar_type(len(objects)))
         for k, found in reversed(list(enumerate(objects, 1))):
             own = self.outlines[found["component"]] if self.outlines else None

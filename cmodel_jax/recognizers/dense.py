@@ -8,9 +8,9 @@ from jaxtyping import Float, UInt8
 from scipy.special import log_softmax
 
 from cmodel_jax.inference.xla import wide_jit
-from cmodel_jax.model.dense import DenseConstellation
+from cmodel_jax.model.dense import DenseConstellation, Grid
 from cmodel_jax.recognizers.base import Recognizer
-from cmodel_jax.recognizers.records import FoundObject, Verdict, found_object, wants_more
+from cmodel_jax.recognizers.records import FoundObject, Verdict, best_of, found_object, wants_more
 from cmodel_jax.recognizers.search import Hit, Search, window, window_size
 from cmodel_jax.vision.features import Features
 from cmodel_jax.vision.images import WorkingImage
@@ -46,23 +46,38 @@ class DenseRecognizer(Recognizer):
     def _look(self, image: WorkingImage, top: int | None) -> Verdict:
         pyramid = Pyramid(image.pixels, self.features)
         sweep = self._search.sweep(pyramid, self.top_zoom)
-        score, hits = self._score(sweep.log_ratio), sweep.hits(_OVERLAP)
+        score = self._score(sweep.log_ratio)
         objects: list[FoundObject] = []
-        while wants_more(len(objects), score, top) and (hit := next(hits, None)):
-            if not wants_more(len(objects), self._score(hit.log_ratio), top):
+        taken: list[np.ndarray] = []
+        for hit in sweep.hits(_OVERLAP) if wants_more(0, score, top) else ():
+            most = self._score(hit.log_ratio)
+            if not wants_more(sum(found["score"] >= most for found in objects), most, top):
                 break
-            objects.append(self._object(image, pyramid, hit))
-        return score + log_softmax(self.slope * sweep.view_log_ratios), objects
+            objects.append(self._object(image, pyramid, hit, taken))
+            if objects[-1]["score"] > 0:
+                taken.append(hit.corners)
+        return score + log_softmax(self.slope * sweep.view_log_ratios), best_of(objects, top)
 
     def _score(self, log_ratio: float) -> float:
         return self.slope * log_ratio + self.intercept
 
-    def _object(self, image: WorkingImage, pyramid: Pyramid, hit: Hit) -> FoundObject:
+    def _object(
+        self, image: WorkingImage, pyramid: Pyramid, hit: Hit, taken: list[np.ndarray]
+    ) -> FoundObject:
+        """What it sees in the boxes that are `taken` is no evidence for it."""
         size, place = self._window_size, hit.place
         grid = window(pyramid, place, size, self._search.mean)
-        cells, present = map(np.asarray, _locate(self.views[hit.view], grid, np.float32(size / 2)))
+        view, middle = self.views[hit.view], np.float32(size / 2)
+        cells, present, log_ratio = map(np.asarray, _locate(view, grid, middle))
+        lost = 0.0
+        if taken:
+            offsets = (np.indices(size).transpose(1, 2, 0) + 0.5 - middle) * self.features.cell
+            at, boxes = place.moved(offsets).centre[:, :, None], np.array(taken)
+            free = ~((boxes[:, 0] < at) & (at < boxes[:, 1])).all(3).any(2)
+            rest = Grid(grid.cells * free[..., None], grid.inside * free)
+            lost = max(float(log_ratio) - float(_locate(view, rest, middle)[2]), 0)
         points = place.moved((cells - size / 2) * self.features.cell).centre
         points = points.clip(0.5, pyramid.shape - 0.5)
         corners, points = (image.to_original(each - 0.5) for each in (hit.corners, points))
-        score = self._score(hit.log_ratio)
+        score = self._score(hit.log_ratio - lost)
         return found_object(image.original_shape, score, corners, points, present > 0.5, hit.view)

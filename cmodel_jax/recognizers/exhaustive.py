@@ -11,7 +11,7 @@ from cmodel_jax.inference.scale_space import Level, Star, best_cells, landmark_m
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.recognizers.base import Recognizer
 from cmodel_jax.recognizers.records import FoundObject, Verdict, found_object, wants_more
-from cmodel_jax.vision.images import WorkingImage, list_images, read_image
+from cmodel_jax.vision.images import WorkingImage, one_image, read_image
 from cmodel_jax.vision.patches import LEVEL_STEP, GradientLevels, PatchBasis, box_around, energy
 from cmodel_jax.vision.region_detector import LOG_RADIUS_SPAN
 
@@ -30,7 +30,7 @@ class ExhaustiveRecognizer(Recognizer):
 
         Lengths are in the pixels of the image after it has shrunk to `max_side`.
         """
-        return self._levels(read_image(list_images(image)[0], self.max_side).pixels)
+        return self._levels(read_image(one_image(image), self.max_side).pixels)
 
     @functools.cached_property
     def _star(self) -> Star:

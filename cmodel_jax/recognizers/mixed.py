@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from cmodel_jax.errors import require
 from cmodel_jax.model.assignment import as_weights
-from cmodel_jax.model.component import require
 from cmodel_jax.model.mixture import Mixture
 from cmodel_jax.recognizers.base import OnError, Recognizer
 from cmodel_jax.recognizers.records import FoundObject, Verdict, each_once

@@ -10,7 +10,7 @@ from scipy.special import expit
 from skimage import transform
 
 from cmodel_jax.parallel import thread_map
-from cmodel_jax.recognizers.records import FoundObject
+from cmodel_jax.recognizers.records import FoundObject, corners_of, places_of
 from cmodel_jax.vision.images import WorkingImage, rescale
 from cmodel_jax.vision.segmentation import Pictures
 from cmodel_jax.vision.warp import Warp
@@ -34,16 +34,19 @@ class Outline:
     @classmethod
     def of_boxes(cls, objects: Sequence[FoundObject]) -> "Outline":
         """The mean arrangement, with a round blob in its box."""
-        clearest = max(objects, key=lambda found: np.isfinite(_places(found)).sum())
-        frame = cls(np.zeros((0, 0)), _places(clearest), _corners(clearest))
+        clearest = max(objects, key=lambda found: np.isfinite(places_of(found)).sum())
+        frame = cls(np.zeros((0, 0)), places_of(clearest), corners_of(clearest))
         for _ in range(3):
             warps = [Warp.through(*frame._pairs(found)[::-1]) for found in objects]
             places = np.ma.masked_invalid(
-                [w(_places(f), False) for w, f in zip(warps, objects, strict=True)]
+                [w(places_of(f), False) for w, f in zip(warps, objects, strict=True)]
             )
             centre, half = np.median(
                 [
-                    (w(_corners(f).mean(0), False), np.ptp(_corners(f), axis=0) / 2 * abs(w.gain))
+                    (
+                        w(corners_of(f).mean(0), False),
+                        np.ptp(corners_of(f), axis=0) / 2 * abs(w.gain),
+                    )
                     for w, f in zip(warps, objects, strict=True)
                 ],
                 0,
@@ -102,19 +105,11 @@ class Outline:
 
     def _pairs(self, found: FoundObject) -> tuple[np.ndarray, np.ndarray]:
         """Points on the map, and where the object has them."""
-        anchors, places = np.asarray(self.anchors), _places(found)
+        anchors, places = np.asarray(self.anchors), places_of(found)
         both = np.isfinite(anchors + places).all(1)
         if both.sum() >= _FEWEST_PARTS and np.ptp(places[both], axis=0).any():
             return anchors[both], places[both]
-        return _four_corners(np.asarray(self.box)), _four_corners(_corners(found))
-
-
-def _places(found: FoundObject) -> Float[np.ndarray, "F 2"]:
-    return np.array([part or [np.nan] * 2 for part in found["parts"]])
-
-
-def _corners(found: FoundObject) -> Float[np.ndarray, "2 2"]:
-    return np.reshape(found["box"], (2, 2)) - 0.5
+        return _four_corners(np.asarray(self.box)), _four_corners(corners_of(found))
 
 
 def _four_corners(box: Float[np.ndarray, "2 2"]) -> Float[np.ndarray, "4 2"]:

@@ -5,8 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import logsumexp
 
-from cmodel_jax.model.component import require
-from cmodel_jax.recognizers.records import FoundObject, Verdict, each_once, found_object
+from cmodel_jax.errors import require
+from cmodel_jax.recognizers.records import (
+    FoundObject,
+    Verdict,
+    corners_of,
+    each_once,
+    found_object,
+    places_of,
+)
 from cmodel_jax.vision.images import WorkingImage
 from cmodel_jax.vision.poses import Pose
 
@@ -45,13 +52,12 @@ def _in_original(image: WorkingImage, pose: Pose, found: FoundObject, score: flo
     def back(points: np.ndarray) -> np.ndarray:
         return image.to_original(pose.back(points, image.pixels.shape))
 
-    corners = np.reshape(found["box"], (2, 2)) - 0.5
+    corners = corners_of(found)
     centre, *ends = back(
         corners.mean(0) + np.vstack([[0, 0], np.diag(np.ptp(corners, axis=0) / 2)])
     )
     half = np.hypot(*(ends - centre))
-    points = back(np.array([part or [0, 0] for part in found["parts"]]))
-    points = points.clip(0, np.subtract(image.original_shape, 1))
-    present = np.array([part is not None for part in found["parts"]])
+    points = back(places_of(found)).clip(0, np.subtract(image.original_shape, 1))
+    present = np.isfinite(points).all(1)
     box = np.array([centre - half, centre + half])
     return found_object(image.original_shape, score, box, points, present, found["component"])

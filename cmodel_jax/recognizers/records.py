@@ -49,6 +49,16 @@ def found_object(
     )
 
 
+def places_of(found: FoundObject) -> Float[np.ndarray, "F 2"]:
+    """NaN for a part that was not found."""
+    return np.array([part or [np.nan] * 2 for part in found["parts"]])
+
+
+def corners_of(found: FoundObject) -> Float[np.ndarray, "2 2"]:
+    """As `found_object` was given them."""
+    return np.reshape(found["box"], (2, 2)) - 0.5
+
+
 def wants_more(found: int, score: float, top: int | None) -> bool:
     """Whether to list one more object, of this score."""
     return bool(score > 0) if top is None else found < top
@@ -62,8 +72,12 @@ def each_once(every: list[FoundObject], top: int | None) -> list[FoundObject]:
             same["score"] = float(np.logaddexp(same["score"], found["score"]))
         else:
             distinct.append(found)
-    distinct.sort(key=_weakness)
-    return [found for k, found in enumerate(distinct) if wants_more(k, found["score"], top)]
+    return best_of(distinct, top)
+
+
+def best_of(objects: list[FoundObject], top: int | None) -> list[FoundObject]:
+    ranked = enumerate(sorted(objects, key=_weakness))
+    return [found for k, found in ranked if wants_more(k, found["score"], top)]
 
 
 def _weakness(found: FoundObject) -> float:

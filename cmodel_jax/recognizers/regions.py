@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from jaxtyping import Float, Int
 
-from cmodel_jax.inference.pruned import Search
+from cmodel_jax.inference.pruned import ONE_SAMPLE
 from cmodel_jax.inference.scenewise import choice_width
 from cmodel_jax.inference.shortlist import Shortlist
 from cmodel_jax.inference.star import StarSum
@@ -27,7 +27,7 @@ from cmodel_jax.vision.poses import Pose
 from cmodel_jax.vision.region_detector import RegionDetector, Sighting
 
 _STAR_SUM = Shortlist(StarSum(), 47)
-_JOINT_SUM = Shortlist(Search(budget=0, samples=1, lanes=64), 31)
+_JOINT_SUM = Shortlist(ONE_SAMPLE, 31)
 BATCH = 16  # scenes per call of the model, which is compiled once
 
 

@@ -98,7 +98,7 @@ class Search:
         """A tall level is laid on its side, with the model, so that half as many are compiled."""
         is_tall = len(cells) > cells.shape[1]
         cells = cells.swapaxes(0, 1) if is_tall else cells
-        size = padded_size(*cells.shape[:2], self.unit)
+        size = padded_size(len(cells), cells.shape[1], self.unit)
         if (size, is_tall) not in self._kept:
             self._kept[size, is_tall] = jax.device_put(self._laid_out(size, is_tall))
         grid = to_grid(cells, (slice(len(cells)), slice(cells.shape[1])), np.array(size), self.mean)
@@ -111,7 +111,9 @@ class Search:
             filters = own.filters.swapaxes(1, 2) if is_tall else own.filters
             # Landmarks lie on the corners of cells, where a window of even size has its centre.
             chances = (
-                parts.chances(np.arange(1, side + 1, self.stride, "f"), side // own.block, axis)
+                parts.chances(
+                    np.arange(1, side + 1, self.stride, dtype="f"), side // own.block, axis
+                )
                 for side, axis in zip(size, (1, 0) if is_tall else (0, 1), strict=True)
             )
             laid.append((PatchAppearance(filters, own.bias, own.block), parts.presence, *chances))
@@ -119,7 +121,7 @@ class Search:
 
 
 def padded_size(short: int, long: int, unit: int) -> tuple[int, int]:
-    """Sides of 1, 2, 3, 4, 6, 8, 12... units, at most one step apart unless the level is a strip."""
+    """Sides of 1, 2, 3, 4, 6, 8, 12... units, at most a step apart unless it is a strip."""
 
     def side(step: int) -> int:
         return unit * ((3 - step % 2) * 2 ** ((step + 1) // 2) // 2)

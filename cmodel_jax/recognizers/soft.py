@@ -72,7 +72,7 @@ class SoftRecognizer(Recognizer):
         return self._matcher(pixels)(np.zeros(pixels.shape, bool))
 
     def _matcher(self, pixels: np.ndarray) -> Callable[[np.ndarray], Match | None]:
-        """The image is correlated once, however many objects are then hidden in turn."""
+        """The maps and peaks serve however many objects are then hidden in turn."""
         return functools.partial(
             self._match, self.detector.maps(pixels), self.detector.peaks(pixels)
         )

@@ -24,7 +24,10 @@ _BATCH = 16  # images per call of the model, which is compiled once
 
 @dataclass(frozen=True, eq=False)
 class SparseRecognizer(Recognizer):
-    """Parts lie on the points that `detector` finds in the image, resized by each of `scales`."""
+    """Parts lie on the points that `detector` finds in the image, resized by each of `scales`.
+
+    R is the mean over those copies.
+    """
 
     detector: TemplateDetector
     model: Constellation  # its types are the detector's

@@ -19,6 +19,7 @@ CONTRAST_FLOOR = 0.01
 
 _CELL = 4  # a cell of this many pixels a side holds one peak at most
 _BUCKET = 72  # maps are padded to multiples of this, so that few sizes are compiled
+_BLOCK = 3 * _BUCKET  # wider maps are made in pieces, which stay in the cache
 _STRIP = 24
 _RESOLUTION = 2**20
 
@@ -55,7 +56,14 @@ def correlate(
     `by_orientation` compares the dominant local orientations instead of the gray levels.
     """
     padded, filters, (height, width) = _prepare(image, templates, by_orientation)
-    return np.asarray(_correlate(padded, filters, floor))[:height, :width]
+    if height <= _BLOCK and width <= _BLOCK:
+        return np.asarray(_correlate(padded, filters, floor))[:height, :width]
+    maps, side = np.empty((height, width, len(templates)), np.float32), templates.shape[1]
+    for top, left in itertools.product(range(0, height, _BUCKET), range(0, width, _BLOCK)):
+        block = padded[top : top + _BUCKET + side - 1, left : left + _BLOCK + side - 1]
+        own = maps[top : top + _BUCKET, left : left + _BLOCK]
+        own[:] = np.asarray(_correlate(block, filters, floor))[: len(own), : own.shape[1]]
+    return maps
 
 
 def find_peaks(

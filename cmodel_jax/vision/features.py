@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from jaxtyping import Float
 
-from cmodel_jax.model.component import require
+from cmodel_jax.errors import require
 from cmodel_jax.model.dense import in_blocks
 
 _SMALLEST_CELL = 4

@@ -7,6 +7,7 @@ from jaxtyping import Bool, Float
 from scipy import ndimage
 from skimage.feature import corner_foerstner
 
+_COUNT, _SIGMA = 150, 1.5
 _MIN_ROUNDNESS = 0.3
 _MIN_STRENGTH = 1e-3  # for an image that spans [0, 1]
 
@@ -16,24 +17,24 @@ class InterestPoints(NamedTuple):
     is_circle: Bool[np.ndarray, "n"]
 
 
-def forstner_points(image: np.ndarray, count: int = 150, sigma: float = 1.5) -> InterestPoints:
-    """Find up to `count` points in a gray image that spans [0, 1].
+def forstner_points(image: np.ndarray) -> InterestPoints:
+    """Find the strongest points in a gray image that spans [0, 1].
 
     In each window with a small, round error ellipse, a corner is the point nearest to all the edge
     lines, and a circle's centre the point nearest to all the gradient lines. The better fit wins.
     """
-    radius = round(2 * sigma)
+    radius = round(2 * _SIGMA)
     if min(image.shape) <= 2 * radius + 2:
         return InterestPoints(np.zeros((0, 2)), np.zeros(0, bool))
     image = np.asarray(image, float)
-    strength, roundness = corner_foerstner(image, sigma)
+    strength, roundness = corner_foerstner(image, _SIGMA)
     strength *= (roundness > _MIN_ROUNDNESS) & (strength > _MIN_STRENGTH)
     # A slight ramp breaks ties, so that a plateau gives one point.
     strength *= 1 + 1e-9 * np.linspace(1, 0, strength.size).reshape(strength.shape)
     is_peak = (strength > 0) & (strength == ndimage.maximum_filter(strength, 5))
     border = radius + 2  # beyond it, the filters see no padding
     centres = np.argwhere(is_peak[border:-border, border:-border]) + border
-    centres = centres[np.argsort(-strength[tuple(centres.T)], kind="stable")[:count]]
+    centres = centres[np.argsort(-strength[tuple(centres.T)], kind="stable")[:_COUNT]]
 
     offsets = np.indices((2 * radius + 1,) * 2).reshape(2, -1).T - radius
     rows, columns = np.moveaxis(centres[:, None] + offsets, 2, 0)

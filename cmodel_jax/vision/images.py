@@ -1,7 +1,7 @@
 """Find images, and read each into one upright gray array."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,11 +9,12 @@ import numpy as np
 from jaxtyping import Float
 from PIL import Image, ImageOps
 
-from cmodel_jax.errors import InputError
+from cmodel_jax.errors import InputError, require
 
 MAX_PIXELS = 150_000_000
 
-# Pillow cannot decode the second set unaided. Such files are reported, never passed over.
+# Pillow cannot decode all of these, such as HEIC and camera raw. Such files are
+# reported, never passed over.
 _SUFFIXES = {
     *".jpg .jpeg .jpe .jfif .mpo .png .tif .tiff .pgm .ppm .pbm .pnm .bmp .webp .gif".split(),  # noqa: SIM905
     *".avif .jp2 .j2k .tga .pcx .psd .heic .heif .hif .jxl .exr .hdr .dcm".split(),  # noqa: SIM905
@@ -52,6 +53,18 @@ def list_images(images: Any) -> list[Source]:
     if not isinstance(images, Iterable) or isinstance(images, bytes):
         raise InputError(f"a {type(images).__name__} is not a folder, a file or an image array")
     return [source for item in images for source in list_images(item)]
+
+
+def one_image(image: Any) -> Source:
+    sources = list_images(image)
+    require(len(sources) == 1, f"this takes one image, not {len(sources)}")
+    return sources[0]
+
+
+def evenly(sources: Sequence[Source], most: int) -> list[Source]:
+    """Up to so many, from the first to the last."""
+    chosen = np.linspace(0, len(sources) - 1, min(most, len(sources)), dtype=int)
+    return [sources[i] for i in chosen]
 
 
 def read_image(source: Source, max_side: int | None = None) -> WorkingImage:

@@ -4,10 +4,12 @@ import numpy as np
 from jaxtyping import Float
 from numpy.lib.stride_tricks import sliding_window_view
 from sklearn.cluster import KMeans
+from threadpoolctl import threadpool_limits
 
 from cmodel_jax.vision.correlation import normalize
 
 _MAX_PATCHES = 40_000
+_MAX_SHIFT, _MERGE_ABOVE = 2, 0.93  # pixels, and a correlation
 
 
 def patches_at(image: np.ndarray, points: np.ndarray, size: int) -> Float[np.ndarray, "n s s"]:
@@ -25,16 +27,13 @@ def cluster_patches(
     *,
     min_members: int = 10,
     max_spread: float = 0.45,
-    merge_above: float = 0.93,
-    max_shift: int = 2,
     seed: int = 0,
 ) -> Float[np.ndarray, "V s s"]:
     """Templates with zero mean and unit norm, largest cluster first.
 
     After k-means on the normalised patches, a cluster is split if the trace of its covariance
-    exceeds `max_spread`. It is merged into a larger one if some shift of up to `max_shift` pixels
-    makes their means correlate by more than `merge_above`, and removed if it then has fewer than
-    `min_members`.
+    exceeds `max_spread`. It is merged into a larger one if a small shift makes their means alike,
+    and removed if it then has fewer than `min_members`.
     """
     rng = np.random.default_rng(seed)
     shape = patches.shape[1:]
@@ -51,7 +50,7 @@ def cluster_patches(
     members = np.array([len(group) for group in groups])
 
     # The larger cluster keeps its mean: averaging in a shifted copy would only blur it.
-    similar = _best_shifted_correlation(means, max_shift) > merge_above
+    similar = _best_shifted_correlation(means) > _MERGE_ABOVE
     for small in range(len(means)):
         larger = np.flatnonzero(similar[small, :small] & (members[:small] > 0))
         if len(larger):
@@ -67,14 +66,15 @@ def _k_means(vectors: np.ndarray, clusters: int, rng: np.random.Generator) -> li
     # Starting from distinct patches leaves no cluster empty when patches repeat.
     _, distinct = np.unique(vectors[:, :: max(1, vectors.shape[1] // 8)], axis=0, return_index=True)
     start = vectors[rng.permutation(distinct)[:clusters]]
-    labels = KMeans(len(start), init=start, n_init=1, max_iter=25).fit_predict(vectors)
+    with threadpool_limits(2, "openmp"):  # more threads would add their sums in any order
+        labels = KMeans(len(start), init=start, n_init=1, max_iter=25).fit_predict(vectors)
     return [vectors[labels == label] for label in np.unique(labels)]
 
 
-def _best_shifted_correlation(means: np.ndarray, max_shift: int) -> Float[np.ndarray, "V V"]:
+def _best_shifted_correlation(means: np.ndarray) -> Float[np.ndarray, "V V"]:
     """The highest correlation between two templates' overlap, over small shifts."""
     size = means.shape[1]
-    shifts = range(-min(max_shift, size // 4), min(max_shift, size // 4) + 1)
+    shifts = range(-min(_MAX_SHIFT, size // 4), min(_MAX_SHIFT, size // 4) + 1)
 
     def overlap(rows: int, columns: int) -> np.ndarray:
         window = means[:, max(rows, 0) : size + rows, max(columns, 0) : size + columns]

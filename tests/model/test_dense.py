@@ -50,7 +50,8 @@ def test_the_sum_and_the_best_cells_are_those_of_every_hypothesis():
         table = weights(view, grid, landmark)
         total = sum(a * b * c for a, b, c in itertools.product(*table))
         np.testing.assert_allclose(own.sum(), np.log(total), atol=1e-4)
-    positions, present = jax.jit(cm.DenseConstellation.locate)(view, grid, landmark)
+    positions, present, log_ratio = jax.jit(cm.DenseConstellation.locate)(view, grid, landmark)
+    np.testing.assert_allclose(log_ratio, np.log(total), atol=1e-4)
     np.testing.assert_allclose(positions[0] - 0.5, divmod(np.argmax(table[0][:-1]), 8))
     np.testing.assert_allclose(present, [1 - row[-1] / sum(row) for row in table], atol=1e-5)
 

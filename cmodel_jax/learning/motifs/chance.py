@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
+from cmodel_jax.errors import require
 from cmodel_jax.inference.local.field import Field
 from cmodel_jax.inference.local.matching import search
 from cmodel_jax.inference.local.rotations import as_rotations
@@ -16,7 +17,6 @@ from cmodel_jax.inference.local.template import Template
 from cmodel_jax.learning.motifs.fitting import grown_from, reach_of
 from cmodel_jax.learning.motifs.ticks import dithered
 from cmodel_jax.learning.starts import is_auto, seed_of
-from cmodel_jax.model.component import require
 from cmodel_jax.model.constellation import number_parts
 from cmodel_jax.parallel import thread_map
 from cmodel_jax.progress import track

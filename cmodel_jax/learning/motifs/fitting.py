@@ -4,13 +4,13 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import Float
 
-from cmodel_jax.errors import NothingLearnedWarning
+from cmodel_jax.errors import NothingLearnedWarning, require
 from cmodel_jax.inference.local.field import Field
 from cmodel_jax.inference.local.matching import claims
 from cmodel_jax.inference.local.rotations import nearest
@@ -21,10 +21,12 @@ from cmodel_jax.learning.motifs.growth import Grower, Grown
 from cmodel_jax.learning.motifs.ticks import dithered
 from cmodel_jax.learning.runs import FitResult, Runner, result_of
 from cmodel_jax.learning.starts import Family
+from cmodel_jax.learning.units import require_points_of
+from cmodel_jax.learning.weak_priors import GivenPriors
 from cmodel_jax.model.attributes import clutter_fields
 from cmodel_jax.model.choice import Method
 from cmodel_jax.model.clutter import PoissonClutter
-from cmodel_jax.model.component import as_floats, require
+from cmodel_jax.model.component import as_floats
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import data_without_plan
 from cmodel_jax.model.mixture import Mixture, among_clutter_of
@@ -43,9 +45,6 @@ from cmodel_jax.model.sites import (
 )
 from cmodel_jax.scenes import Scenes
 
-if TYPE_CHECKING:
-    from cmodel_jax.bayes.priors import Priors
-
 _FRAMES = 100  # matches whose frames are tried as the model's
 
 
@@ -61,7 +60,7 @@ class MotifFitter(NamedTuple):
     scenes: Scenes
     rotations: Float[np.ndarray, "K D D"] | None
     method: Method
-    priors: "Priors | None"
+    priors: GivenPriors | None
     max_iter: int
     tol: float
     rng: np.random.Generator
@@ -160,9 +159,7 @@ def grown_from(
 ) -> Grown | None:
     """Without `part_types`, the data choose them."""
     require(len(part_types) != 1, "a motif needs two or more parts")
-    for t in part_types:
-        name = field.scenes.type_names[t] if field.scenes.type_names else t
-        require((field.types == t).any(), f"no scene has a point of type {name!r}")
+    require_points_of(field.scenes, part_types, field.scenes.type_names)
     return Grower(field, reach, rotates, Counter(part_types) or None).best(rng)
 
 

@@ -113,8 +113,8 @@ class Grower(NamedTuple):
     def _finished(self, template: Template, near: float, rng: np.random.Generator) -> Grown:
         """Each search adds the instances that lack the parts known before."""
         while True:
-            before = len(template.types)
-            grown = self._extended(self.searched(template), min(2 * before, MAX_PARTS), near, rng)
+            before, most = len(template.types), self.quota.total() if self.quota else MAX_PARTS
+            grown = self._extended(self.searched(template), min(2 * before, most), near, rng)
             template = grown.template
             if len(template.types) == before:
                 break

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from cmodel_jax.errors import require
 from cmodel_jax.inference.local.field import Field
 from cmodel_jax.learning.motifs.peaks import JITTER, Histogram, excess
-from cmodel_jax.model.component import require
 from cmodel_jax.parallel import thread_map
 from cmodel_jax.ragged import pairs_of
 

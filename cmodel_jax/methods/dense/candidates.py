@@ -58,9 +58,10 @@ class Prospector:
             halves = [fold[left[fold]][:_FOLD] for fold in self.folds[:2]]
             if min(map(len, halves)) < _FEWEST_MEMBERS:
                 return
+            held = self.folds[2][np.argsort(~left[self.folds[2]], kind="stable")][:_FOLD]
             for share in _SHARES:
                 grown = self._grown(halves[0], halves[1], share)
-                found = grown and self._tested(grown, np.concatenate(halves))
+                found = grown and self._tested(grown, np.concatenate(halves), held)
                 if found and (found.members & left).sum() >= _FEWEST_MEMBERS:
                     break
                 halves.reverse()
@@ -83,8 +84,7 @@ class Prospector:
             grown = finder.grown({half[j]: own[j].place for j in members}, grown)
         return grown
 
-    def _tested(self, grown: Grown, seen: np.ndarray) -> Candidate | None:
-        held = self.folds[2][:_FOLD]
+    def _tested(self, grown: Grown, seen: np.ndarray, held: np.ndarray) -> Candidate | None:
         refiner = Refiner((grown.view,), self.clutter, PartPriors({}, jnp.array(1.0)), len(seen))
         top = top_zoom([grown], self.finder.finest, SMALLER, self.images[0].features)
         rounds = Rounds(refiner, top, _some(self.twins, held), self.rng)

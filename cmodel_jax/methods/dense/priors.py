@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
-from cmodel_jax.model.component import require
+from cmodel_jax.errors import require
 from cmodel_jax.model.dense import DenseConstellation
 
 if TYPE_CHECKING:

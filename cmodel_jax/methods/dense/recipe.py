@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
+from cmodel_jax.errors import require
 from cmodel_jax.methods.calibration import line_after_joining
 from cmodel_jax.methods.dense.clutter import measure
 from cmodel_jax.methods.dense.crops import boxed_as_cropped
@@ -18,7 +19,6 @@ from cmodel_jax.methods.dense.rounds import Rounds, Survey
 from cmodel_jax.methods.dense.sets import Sets, finest_zoom, read_pyramids
 from cmodel_jax.methods.dense.views import ViewFinder, top_zoom
 from cmodel_jax.methods.membership import report
-from cmodel_jax.model.component import require
 from cmodel_jax.recognizers.dense import DenseRecognizer
 from cmodel_jax.recognizers.search import window_size
 from cmodel_jax.vision.features import Features

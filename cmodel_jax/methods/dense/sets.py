@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
+from cmodel_jax.errors import require
 from cmodel_jax.methods.calibration import NONE_HELD_OUT, hold_out, one_of_each
 from cmodel_jax.methods.dense.rounds import Survey
 from cmodel_jax.methods.membership import BACKGROUND, TWINS
-from cmodel_jax.model.component import require
 from cmodel_jax.progress import map_with_bar
 from cmodel_jax.vision.collage import collage
 from cmodel_jax.vision.dinov2 import Dinov2

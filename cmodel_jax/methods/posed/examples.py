@@ -9,8 +9,8 @@ from jaxtyping import Bool, Int
 from PIL import Image
 from threadpoolctl import threadpool_limits
 
+from cmodel_jax.errors import require
 from cmodel_jax.methods.calibration import set_aside
-from cmodel_jax.model.component import require
 from cmodel_jax.progress import map_with_bar
 from cmodel_jax.scenes import Scenes
 from cmodel_jax.vision.images import Source, read_image

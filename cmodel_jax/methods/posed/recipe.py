@@ -1,6 +1,6 @@
 """The steps that both methods take, from a first model to a recognizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,13 +9,13 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy.special import logsumexp
 
+from cmodel_jax.errors import require
 from cmodel_jax.learning.weak_priors import WEAK_PRIORS
 from cmodel_jax.methods.calibration import line_after_joining, log_odds_line
 from cmodel_jax.methods.membership import BACKGROUND, judged_again, narrowed, report
 from cmodel_jax.methods.posed.examples import Examples
 from cmodel_jax.methods.posed.refinement import refine
 from cmodel_jax.methods.posed.training import expectation_maximisation
-from cmodel_jax.model.component import require
 from cmodel_jax.recognizers.base import Recognizer
 from cmodel_jax.recognizers.exhaustive import ExhaustiveRecognizer
 from cmodel_jax.recognizers.mixed import merge
@@ -37,6 +37,7 @@ class Trained(NamedTuple):
     history: Float[np.ndarray, "iterations"]  # of EM
     line: tuple[float, float]  # from log R to log odds
     loss: float  # the cross-entropy of its calibrated odds, on the held-out scenes
+    trials: tuple[tuple[tuple[str, ...], float], ...] = ()  # all that it was the best of
 
 
 class Recipe(NamedTuple):
@@ -60,7 +61,7 @@ class Recipe(NamedTuple):
         self,
         examples: Examples,
         kinds: Bool[np.ndarray, "K I"],
-        trials: Callable[[Examples], list[Trained]],
+        trials: Callable[[Examples], Iterable[Trained]],
         max_side: int,
     ) -> Recognizer:
         """A component for each kind of image, from the best of its `trials`.
@@ -68,22 +69,30 @@ class Recipe(NamedTuple):
         All share the regions' basis and the clutter.
         """
 
-        def ranked(own: np.ndarray) -> list[Trained]:
-            return sorted(trials(examples.among(own)), key=lambda trained: trained.loss)
+        def best(own: np.ndarray) -> Trained:
+            """Only the best so far keeps its scenes, which are large."""
+            losses = []
+
+            def loss(trained: Trained) -> float:
+                losses.append((trained.examples.detector.kinds, trained.loss))
+                return trained.loss
+
+            winner = min(trials(examples.among(own)), key=loss)
+            return winner._replace(trials=tuple(sorted(losses, key=lambda pair: pair[1])))
 
         def log_odds(trained: Trained) -> np.ndarray:
             _, positive, negative = trained.examples
             scenes = Scenes.concatenate([positive.originals, negative.originals[negative.tested]])
             return np.polyval(trained.line, trained.summed.log_ratio(scenes))
 
-        def scored(every: list[list[Trained]]) -> list[np.ndarray]:
-            return np.split(logsumexp([log_odds(own[0]) for own in every], 0), [kinds.shape[1]])
+        def scored(every: list[Trained]) -> list[np.ndarray]:
+            return np.split(logsumexp([*map(log_odds, every)], 0), [kinds.shape[1]])
 
-        every = list(map(ranked, kinds))
-        (positive, negative), tries = scored(every), sum(map(len, every))
+        every = list(map(best, kinds))
+        (positive, negative), tries = scored(every), sum(len(own.trials) for own in every)
         told = report(positive, examples.positive.tested, negative, BACKGROUND, tries)
         if (fewer := narrowed(kinds, told)) is not None:
-            every = list(map(ranked, fewer))
+            every = list(map(best, fewer))
             told = judged_again(told, *scored(every))
         members = [self._finished(own, max_side) for own in every]
         return replace(merge(members) if len(members) > 1 else members[0], report=told)
@@ -99,9 +108,9 @@ class Recipe(NamedTuple):
         alarms = np.logaddexp(0, slope * negative + intercept).mean()
         return Trained(summed, examples, history, (slope, intercept), float(missed + alarms) / 2)
 
-    def _finished(self, ranked: list[Trained], max_side: int) -> RegionRecognizer:
+    def _finished(self, best: Trained, max_side: int) -> RegionRecognizer:
         """The held-out images of the object are scored, and then the last steps learn them too."""
-        before, examples, history, *_ = ranked[0]
+        before, examples, history, *_ = best
         detector, positive, negative = examples
         every = Scenes.concatenate([positive.train, positive.held])
         after = self._refined(before, every, examples, self.steps // 2)
@@ -125,9 +134,8 @@ class Recipe(NamedTuple):
             exhaustive = replace(last, **line(*(r.score(side.held_images) for r, side in scored)))
         summed = (before, positive), (before, negative), (after, negative)
         own = line(*(s.log_ratio(side.held) for s, side in summed))
-        trials = tuple((each.examples.detector.kinds, each.loss) for each in ranked)
         return RegionRecognizer(
-            **common, **own, detector=detector, exhaustive=exhaustive, trials=trials
+            **common, **own, detector=detector, exhaustive=exhaustive, trials=best.trials
         )
 
     def _refined(self, summed: Summed, positive: Scenes, examples: Examples, steps: int) -> Summed:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from cmodel_jax.learning import em
-from cmodel_jax.learning.weak_priors import WEAK_PRIORS, WeakPriors
+from cmodel_jax.learning.weak_priors import WeakPriors
 from cmodel_jax.methods.posed import starts
 from cmodel_jax.methods.posed.examples import Examples
 from cmodel_jax.methods.posed.starts import SCENES, Anchors, Leaf, Table
@@ -95,7 +95,7 @@ class Grower:
 
 
 def expectation_maximisation(
-    summed: Summed, scenes: Scenes, iterations: int, priors: WeakPriors = WEAK_PRIORS
+    summed: Summed, scenes: Scenes, iterations: int, priors: WeakPriors
 ) -> tuple[Summed, Float[np.ndarray, "iterations"]]:
     """Shape, scale, presence and appearance together. The clutter stays the background's."""
     planned, (model,), history = summed.plan(scenes), priors.starts([summed.model]), []
