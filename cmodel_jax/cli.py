@@ -64,6 +64,21 @@ def demo(output: Output = Path("demo.png"), seed: Seed = 0) -> None:
 
 
 @app.command()
+def samples(folder: Annotated[Path, typer.Argument(help="A new or empty folder.")]) -> None:
+    """Write the demo's images to train, background, test and test-background."""
+    from PIL import Image
+
+    _check_new_folder(folder)
+    train, test = cm.datasets.faces_in_clutter()
+    names = "train", "background", "test", "test-background"
+    for name, images in zip(names, (*train[:2], *test[:2]), strict=True):
+        (folder / name).mkdir(parents=True)
+        for i, image in enumerate(images):
+            Image.fromarray((255 * image).round().astype("uint8")).save(folder / name / f"{i}.png")
+    print(f"Saved {', '.join(names)} in {_one_line(folder)}")
+
+
+@app.command()
 def learn(
     images: Images,
     output: Output,
@@ -124,9 +139,7 @@ def discover(
     """Find the categories in unlabelled images, each with a model, its images and a picture."""
     from cmodel_jax.storage import write_atomically
 
-    if output.exists() and not (output.is_dir() and not any(output.iterdir())):
-        raise InputError(f"{output}: is not a new or empty folder")
-    _check_output(output / "categories.json" if output.exists() else output)
+    _check_new_folder(output)
     found = cm.discover(images, seed=seed, features=features or "gradients")
     output.mkdir(exist_ok=True)
     categories: list[dict[str, Any]] = [
@@ -297,6 +310,12 @@ def _check_output(path: Path) -> None:
         raise InputError(f"{path}: is a folder, not a file")
     if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
         raise InputError(f"{path}: its folder does not exist or cannot be written")
+
+
+def _check_new_folder(path: Path) -> None:
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise InputError(f"{path}: is not a new or empty folder")
+    _check_output(path / "file" if path.exists() else path)
 
 
 def _unused(folder: Path, stem: str, numbers: Counter[Path]) -> Path:

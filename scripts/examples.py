@@ -1,4 +1,4 @@
-"""Run the code of each notebook and each page of the manual, in a fresh process and folder."""
+"""Run each notebook and page of the manual in a fresh folder: its commands, then its Python."""
 
 import json
 import os
@@ -12,19 +12,22 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 
 
-def code_of(path: Path) -> str:
+def blocks(path: Path, language: str) -> str:
     if path.suffix == ".md":
-        return "\n".join(re.findall(r"```python\n(.*?)```", path.read_text(), re.DOTALL))
-    cells = json.loads(path.read_text())["cells"]
+        return "\n".join(re.findall(rf"```{language}\n(.*?)```", path.read_text(), re.DOTALL))
+    cells = json.loads(path.read_text())["cells"] if language == "python" else []
     return "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
 
 
 def main() -> None:
-    everything = sorted([*ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")])
-    for path in filter(code_of, map(Path, sys.argv[1:] or everything)):
-        start, environment = time.perf_counter(), os.environ | {"MPLBACKEND": "agg"}
+    everything = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")]
+    search_path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"MPLBACKEND": "agg", "PATH": search_path}
+    for path in map(Path, sys.argv[1:] or sorted(everything)):
+        start = time.perf_counter()
+        commands = ["sh", "-ec", blocks(path, "sh")], [sys.executable, "-c", blocks(path, "python")]
         with tempfile.TemporaryDirectory() as folder:
-            if subprocess.call([sys.executable, "-c", code_of(path)], env=environment, cwd=folder):
+            if any(subprocess.call(each, env=environment, cwd=folder) for each in commands):
                 sys.exit(f"{path.name} failed")
         print(f"{path.name}: {time.perf_counter() - start:.0f} s", flush=True)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import inspect
 import time
 from pathlib import Path
 
@@ -17,7 +18,8 @@ ON_POINTS = {
 }
 ON_IMAGES = {
     "e-opt": images.predicted_error,
-    "parts": images.number_of_parts,
+    "parts-hard": images.parts_hard,
+    "parts-soft": images.parts_soft,
     "letter": images.letter,
     "occlusion": images.occlusion,
     "scales": images.several_scales,
@@ -47,7 +49,7 @@ def main() -> None:
         )
         rows = "".join(f"| {' | '.join(row)} |\n" for row in run(figure))
         cm.plot.save(figure, arguments.output / f"{name}.png")
-        text += f"\n## {name}\n\n{experiment.__doc__}\n\n| | the thesis | ours |\n|---|---|---|\n"
+        text += f"\n## {name}\n\n{inspect.getdoc(experiment)}\n\n| | the thesis | ours |\n|---|---|---|\n"
         text += f"{rows}\n![{name}]({name}.png)\n"
         (arguments.output / "table.md").write_text(text)
         print(f"{name}, {time.perf_counter() - start:.0f} s\n{rows}", flush=True)

@@ -2,6 +2,7 @@
 
 import numpy as np
 from skimage import data
+from skimage.measure import block_reduce
 from skimage.transform import rescale, resize
 
 OBJECT = rescale(data.camera()[80:200, 170:290] / 255, 0.35, anti_aliasing=True)
@@ -31,3 +32,8 @@ def scenes(rng, count, thing=OBJECT):
         return [scene(rng) for _ in range(count)]
     corners = rng.integers((80 - len(thing), 110 - len(thing)), size=(count, 2))
     return [scene(rng, corner, thing=thing) for corner in corners]
+
+
+def brightness(image):
+    """Features of a user's own."""
+    return np.stack([block_reduce(image, 8, f) for f in (np.mean, np.std)], 2)

@@ -105,6 +105,28 @@ def test_several_objects_and_weak_ones(recognizer):
     assert 0 > scores[0] >= scores[1]
 
 
+def test_a_second_object_may_not_draw_on_the_first(dense, monkeypatch):
+    monkeypatch.setattr("cmodel_jax.recognizers.dense._OVERLAP", 0.9)
+    (record,) = dense.detect(scene(np.random.default_rng(1), (20, 30)))
+    assert len(record["objects"]) == 1
+
+
+def test_tall_images_are_searched_as_wide_ones_are(dense):
+    """They are laid on their side. What lies far from the object must not matter."""
+    whole = scene(np.random.default_rng(5), (20, 25), shape=(200, 200))
+    whole[0, :2] = 0, 255  # so that both span one range
+    tall, wide = (dense.detect(each)[0]["objects"][0] for each in (whole[:, :100], whole[:100]))
+    np.testing.assert_allclose(tall["box"], wide["box"], atol=5)
+    np.testing.assert_allclose(tall["score"], wide["score"], rtol=0.15)
+
+
+def test_images_of_many_sizes_compile_few_programs(dense, compilations):
+    shapes = np.random.default_rng(6).integers(60, 200, (40, 2))
+    with compilations() as names:
+        dense.score([scene(np.random.default_rng(7), shape=shape) for shape in shapes])
+    assert len(set(names)) <= 14
+
+
 def test_the_search_over_poses_finds_an_object_on_its_side_and_too_large(recognizer):
     upright = Image.fromarray(scene(np.random.default_rng(1), (30, 60)))
     image = np.rot90(upright.resize((220, 160)))
@@ -182,6 +204,7 @@ def test_show(recognizer, tmp_path):
         ("learn ../train --background ../clutter -o nowhere/new.npz", "folder does not exist"),
         ("learn ../train --background ../clutter -o old.npz --parts 300", "1 to 200 parts"),
         ("learn ../train --background ../clutter -o old.npz --method x", "no method 'x'"),
+        ("samples blank", "not a new or empty folder"),
         ("detect old.npz ../test", "old.npz: damaged"),
         ("show ../model.npz -o old.npz", "must end in .png"),
     ],

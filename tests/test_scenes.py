@@ -77,3 +77,10 @@ def test_indexing_selecting_and_joining():
     assert [scene.points.tolist() for scene in scenes.of_types([1])] == [[[2]], [], [[3]]]
     joined = cm.Scenes.concatenate([scenes, cm.Scenes.from_points([[7]], [["a"]], (8,))])
     assert [joined.type_names[t] for t in joined.types] == ["b", "c", "c", "a"]
+
+
+def test_a_set_with_no_points_joins_any_other():
+    named = cm.Scenes.from_points([[1]], [["b"]], (4,), attributes=[[0.5]])
+    joined = cm.Scenes.concatenate([cm.Scenes.from_points([[]], [[]], (4,)), named])
+    assert (joined.sizes.tolist(), joined.type_names) == ([0, 1], ("b",))
+    assert joined.attributes.tolist() == [[0.5]]

@@ -1,4 +1,7 @@
-"""Chapter 9 and figure 7.4, by Weber's method with the thesis's settings."""
+"""Chapter 9 and figure 7.4, by Weber's method with the thesis's one size of patch and of image.
+
+Unless a row says hard, points keep their responses as in 9.7, which the thesis's learning did not.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -20,8 +23,7 @@ from cmodel_jax.metrics import Roc
 from experiments import Row, stand_ins
 
 IMAGES = 100  # of each side, in training
-SETTINGS = {"method": "weber", "soft": False, "scales": (1,), "patch_sizes": (11,)}
-FILTERED = {"cars", "rear", "side", "rear and side", "leaves"}
+SETTINGS = {"method": "weber", "scales": (1,), "patch_sizes": (11,)}
 ANGLES = [*range(-15, 106, 15)]
 CHOICES, SHORTLIST = 60, 16  # for figure 7.4
 
@@ -69,7 +71,7 @@ def judged(recognizer: cm.Recognizer, sets: tuple[Half, ...]) -> Result:
 @functools.cache
 def learned(data: Path, name: str, parts: int, **changes: Any) -> Result:
     train, test = halves(data, name)
-    options = SETTINGS | {"high_pass": 4.0 if name in FILTERED else None} | changes
+    options = SETTINGS | changes
     return judged(cm.learn(train.images, train.background, parts=parts, **options), (train, test))
 
 
@@ -86,18 +88,22 @@ def compared(figure: Figure, cases: dict[str, tuple[str, Result]]) -> Iterator[R
 
 
 def predicted_error(figure: Figure, data: Path) -> Iterator[Row]:
-    """Figure 7.4, for random choices among the templates that do best alone."""
+    """Figure 7.4, for random choices among the templates that do best alone, with hard detection.
+
+    Choices with two parts on one spot are left out, as they are in learning.
+    """
     detector, rng = learned(data, "faces", 2).recognizer.detector, np.random.default_rng(0)
-    detector = replace(detector, chosen=tuple(range(len(detector.vocabulary))))
+    detector = replace(detector, chosen=tuple(range(len(detector.vocabulary))), soft=False)
     train, test = halves(data, "faces")
     sides = train.images, test.images, test.background
     sets = [cm.Scenes.concatenate([*map(detector, side)]) for side in sides]
     for ax, parts, claim in zip(figure.subplots(1, 2), (2, 3), ("almost 2", "over 2"), strict=True):
-        trials = Trials(*sets, parts, "auc", 0, jax.random.key(0))
+        trials = Trials(*sets, parts, "auc", 2 / 3 * 11, jax.random.key(0))
         singles = trials([(t,) for t in np.unique(sets[0].types).tolist()])
         best = [each.types[0] for each in sorted(singles, key=lambda t: -t.score)[:SHORTLIST]]
         trials.criterion = "e_opt"
         tried = trials([tuple(rng.permutation(best)[:parts].tolist()) for _ in range(CHOICES)])
+        tried = [each for each in tried if each.score > 0]
         predicted = np.array([1 - each.score for each in tried])
         errors = np.array([cm.metrics.roc(t.positive, t.negative).equal_error_rate for t in tried])
         ax.plot(predicted, errors, ".")
@@ -111,15 +117,15 @@ def predicted_error(figure: Figure, data: Path) -> Iterator[Row]:
         yield Row(f"{parts} parts: choosing by E_opt", "a very good model", ours)
 
 
-def number_of_parts(figure: Figure, data: Path) -> Iterator[Row]:
-    """Section 9.2."""
+def number_of_parts(figure: Figure, data: Path, soft: bool) -> Iterator[Row]:
     thesis = {
         "faces": ["6% / 6%", "4% / 9%", "2% / 6%", "0% / 12%"],
         "cars": ["-", "-", "-", "- / 13%, the best"],
     }
     ax, counts = figure.subplots(), range(2, 6)
     for name, theirs in thesis.items():
-        results = [learned(data, name, parts) for parts in counts]
+        changes = {} if soft else {"soft": False, "high_pass": 4.0 if name == "cars" else None}
+        results = [learned(data, name, parts, **changes) for parts in counts]
         ax.plot(counts, [1 - each.train.auc for each in results], ":", label=f"{name}, training")
         ax.plot(counts, [1 - each.test.auc for each in results], "o-", label=f"{name}, test")
         for parts, claim, result in zip(counts, theirs, results, strict=True):
@@ -128,11 +134,23 @@ def number_of_parts(figure: Figure, data: Path) -> Iterator[Row]:
     ax.legend()
 
 
+def parts_hard(figure: Figure, data: Path) -> Iterator[Row]:
+    """Section 9.2, with hard detection and the cars high-pass filtered, as in the thesis."""
+    return number_of_parts(figure, data, soft=False)
+
+
+def parts_soft(figure: Figure, data: Path) -> Iterator[Row]:
+    """Section 9.2, keeping the responses."""
+    return number_of_parts(figure, data, soft=True)
+
+
 def letter(figure: Figure, data: Path) -> Iterator[Row]:
-    """Experiment 1c, on rendered capitals in place of a cartoon's."""
+    """Experiment 1c, with four parts, on rendered capitals in place of a cartoon's."""
+    with_patches = functools.partial(learned, data, "letter E", 4)
     cases = {
-        f"4 parts of {side} pixels": (claim, learned(data, "letter E", 4, patch_sizes=(side,)))
-        for side, claim in ((5, "- / 6%"), (7, "-"))
+        "5 pixels, hard": ("- / 6%", with_patches(patch_sizes=(5,), soft=False)),
+        "5 pixels": ("-", with_patches(patch_sizes=(5,))),
+        "11 pixels": ("-", with_patches()),
     }
     return compared(figure, cases)
 
@@ -207,7 +225,10 @@ def mixtures(figure: Figure, data: Path) -> Iterator[Row]:
 
 def soft_detection(figure: Figure, data: Path) -> Iterator[Row]:
     """Section 9.7, on the faces in place of a video, with the same three learned parts in each."""
-    sets, hard = halves(data, "faces"), learned(data, "faces", 3, matching="orientation")
+    sets, hard = (
+        halves(data, "faces"),
+        learned(data, "faces", 3, matching="orientation", soft=False),
+    )
     results = {"hard": hard} | {
         name: judged(
             in_shape_space(hard.recognizer, name, sets[0].images, sets[0].background), sets

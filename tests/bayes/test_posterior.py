@@ -126,3 +126,10 @@ def test_simulation_based_calibration():
     ranks = np.array([list(script["ranks"](seed).values()) for seed in range(24)])
     assert 0.82 < (np.abs(ranks - 0.5) < 0.45).mean() < 0.97
     assert min(stats.kstest(column, "uniform").pvalue for column in ranks.T) > 0.005
+
+
+def test_options_that_a_posterior_cannot_honour_are_refused(scenes):
+    with pytest.raises(cm.InputError, match="not of a mixture"):
+        cm.bayes.nuts(scenes, [0, 0, 1], components=2)
+    with pytest.raises(cm.InputError, match="keeps one fit"):
+        cm.bayes.choose_parts(scenes, [[0, 1], [0, 0, 1]], checkpoint="progress")

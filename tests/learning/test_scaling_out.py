@@ -153,3 +153,11 @@ def test_devices_and_processes_give_the_single_model(processes, devices, plain, 
         np.testing.assert_allclose(scores["exact"], expected, atol=0.02)
         np.testing.assert_allclose(scores["pruned"], expected[:2], atol=0.02)
         assert_same(cm.load(tmp_path / f"{i}.npz"), plain)
+
+
+def test_a_checkpoint_knows_the_batches_after_its_sample(tmp_path, monkeypatch):
+    start, scenes = problem()
+    monkeypatch.setattr(fitting, "_SAMPLE_SCENES", 50)
+    cm.fit([scenes[:50], scenes[50:]], init=start, checkpoint=tmp_path / "progress")
+    with pytest.raises(cm.InputError, match="of other scenes"):
+        cm.fit([scenes[:50], scenes[60:]], init=start, checkpoint=tmp_path / "progress")

@@ -20,6 +20,12 @@ def test_gradients_follow_a_mirror_and_ignore_the_light():
     assert features(np.ones((128, 128), "f"))[..., :20].max() < 0.01
 
 
+def test_gradients_show_no_seams_between_tiles():
+    whole = data.camera()[:300, :340].astype(np.float32) / 255
+    cells, moved = Gradients()(whole), Gradients()(whole[20:, 36:])
+    np.testing.assert_allclose(moved[3:, 3:], cells[8:, 12:], atol=1e-3)
+
+
 def test_a_window_holds_the_levels_cells_and_stops_at_the_border():
     pyramid = Pyramid(PICTURE, Gradients())
     cells, where = pyramid.window(Place(1.0, np.array([16.0, 64.0])), np.array([16, 24]))

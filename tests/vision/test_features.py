@@ -89,3 +89,10 @@ def test_clustering_splits_merges_and_removes():
     assert matches(templates, b) == [False, True]
     split = cluster_patches(np.concatenate([copies(a, 60), copies(b, 40)]), 1, max_spread=0.3)
     assert [matches(split, a), matches(split, b)] == [[True, False], [False, True]]
+
+
+def test_a_large_image_is_correlated_in_pieces_that_meet():
+    rng = np.random.default_rng(9)
+    image, templates = rng.random((230, 300), np.float32), rng.random((2, 5, 5), np.float32)
+    expected = np.dstack([match_template(image, template) for template in templates])
+    np.testing.assert_allclose(correlate(image, templates, 0), expected, atol=2e-3)
