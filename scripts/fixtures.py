@@ -13,7 +13,7 @@ import numpy as np
 
 import cmodel_jax as cm
 from cmodel_jax.storage import VERSION
-from tests.pictures import brightness
+from tests.pictures import directions
 
 FOLDER = Path(__file__).parents[1] / f"tests/models/format-{VERSION}"
 IMAGES = 24
@@ -32,7 +32,7 @@ def main() -> None:
     regions = {"parts": 4, "steps": 20, "dimensions": 12}
     models = {
         "dense": learn(**few),
-        "own-features": learn(features=brightness, **few),
+        "own-features": learn(features=directions, **few),
         "dinov2": learn(features="dinov2", **few),
         "weber": learn(**weber),
         "soft": learn(approach="A1", **weber),

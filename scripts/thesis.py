@@ -49,7 +49,8 @@ def main() -> None:
         )
         rows = "".join(f"| {' | '.join(row)} |\n" for row in run(figure))
         cm.plot.save(figure, arguments.output / f"{name}.png")
-        text += f"\n## {name}\n\n{inspect.getdoc(experiment)}\n\n| | the thesis | ours |\n|---|---|---|\n"
+        text += f"\n## {name}\n\n{inspect.getdoc(experiment)}\n\n"
+        text += "| | the thesis | ours |\n|---|---|---|\n"
         text += f"{rows}\n![{name}]({name}.png)\n"
         (arguments.output / "table.md").write_text(text)
         print(f"{name}, {time.perf_counter() - start:.0f} s\n{rows}", flush=True)

@@ -1,10 +1,10 @@
 import contextlib
-import gc
 import logging
-from pathlib import Path
 
 import jax
 import pytest
+
+from cmodel_jax.inference.xla import make_room
 
 
 @pytest.fixture
@@ -37,8 +37,4 @@ def quick_compilation(request):
 
 @pytest.fixture(autouse=True)
 def room_for_compiled_code():
-    """Each compiled kernel maps memory, and XLA crashes at Linux's limit of 65,530 mappings."""
-    maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
-        jax.clear_caches()
-        gc.collect()
+    make_room()

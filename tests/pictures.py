@@ -2,7 +2,7 @@
 
 import numpy as np
 from skimage import data
-from skimage.measure import block_reduce
+from skimage.feature import hog
 from skimage.transform import rescale, resize
 
 OBJECT = rescale(data.camera()[80:200, 170:290] / 255, 0.35, anti_aliasing=True)
@@ -34,6 +34,5 @@ def scenes(rng, count, thing=OBJECT):
     return [scene(rng, corner, thing=thing) for corner in corners]
 
 
-def brightness(image):
-    """Features of a user's own."""
-    return np.stack([block_reduce(image, 8, f) for f in (np.mean, np.std)], 2)
+def directions(image):
+    return hog(image, 9, (8, 8), (1, 1), feature_vector=False)[:, :, 0, 0]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from pictures import brightness
+from pictures import directions
 
 import cmodel_jax as cm
 from cmodel_jax import storage
@@ -25,7 +25,7 @@ def images():
     "path", sorted(MODELS.glob("*/*.npz")), ids=lambda p: f"{p.parent.name}/{p.stem}"
 )
 def test_a_saved_model_opens_whole_and_scores_as_it_did(path, images, tmp_path):
-    model = cm.load(path, components=(brightness,))
+    model = cm.load(path, components=(directions,))
     answers = json.loads(path.with_name("answers.json").read_text())
     if isinstance(model, cm.Recognizer):
         # Another processor may round a detector's weakest point away.

@@ -1,7 +1,9 @@
 """What it takes to make XLA emit fast loops."""
 
 import functools
+import gc
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,6 +13,7 @@ from jax import Array, lax
 from jax.experimental.scheduling_groups import xla_metadata_call
 
 _UNROLL = 16
+_MAPPINGS = 0.4  # of those allowed: one long job may need as many again
 _WIDE = {"xla_cpu_prefer_vector_width": 512}
 _ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
@@ -33,6 +36,14 @@ def wide_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
 
     call.on_one_thread = jax.jit(function, compiler_options=_WIDE | _ONE_THREAD, **options)  # type: ignore[attr-defined]
     return call
+
+
+def make_room() -> None:
+    """Forget compiled code before XLA crashes at Linux's limit on a process's memory mappings."""
+    own, limit = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
+    if limit.exists() and own.read_bytes().count(b"\n") > _MAPPINGS * int(limit.read_text()):
+        jax.clear_caches()
+        gc.collect()
 
 
 def is_traced(value: Any) -> bool:

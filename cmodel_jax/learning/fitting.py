@@ -13,6 +13,7 @@ from jaxtyping import PRNGKeyArray
 
 from cmodel_jax.errors import require
 from cmodel_jax.inference.local.rotations import as_rotations
+from cmodel_jax.inference.xla import make_room
 from cmodel_jax.learning.checkpoint import Checkpoint
 from cmodel_jax.learning.motifs.fitting import MotifFitter
 from cmodel_jax.learning.restarts import TRIAL_ITERATIONS, Restarts, bind
@@ -84,6 +85,7 @@ def fit(
         "an iterator can be read only once, and EM reads its batches at every step: pass a"
         " sequence, or an object with __iter__",
     )
+    make_room()
     seed = seed_of(key)
     rng = np.random.default_rng(seed)
     kinds = invariance, "joint" if priors and priors.need_a_table else presence, covariance, clutter

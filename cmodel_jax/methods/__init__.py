@@ -6,6 +6,7 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from cmodel_jax.errors import NothingLearnedWarning, require
+from cmodel_jax.inference.xla import make_room
 from cmodel_jax.methods.outlines import with_outlines
 from cmodel_jax.model.assignment import MAX_COMPONENTS
 from cmodel_jax.recognizers.base import Recognizer
@@ -55,6 +56,7 @@ def learn(
     require(sources, "there are no images of the object")
     background_sources = [] if background is None else list_images(background)
     require(background is None or background_sources, "there are no background images")
+    make_room()
     recognizer = recipe(sources, background_sources, seed=seed, priors=priors, **options)
     if recognizer.report.learned is False:
         warnings.warn(recognizer.report.verdict, NothingLearnedWarning, stacklevel=2)

@@ -12,6 +12,8 @@ from scipy.stats import spearmanr
 from synthetic_fits import EXTENT, MODELS, random_model
 
 import cmodel_jax as cm
+from cmodel_jax.inference.xla import make_room
+from cmodel_jax.model.data import lay_out
 from experiments import Row
 
 # Table 7.1: part types, presence, clutter, largest deviation, scenes, and whether it saw any.
@@ -32,17 +34,25 @@ SIZES, REPEATS, TESTED = (25, 100, 200), 20, 1000
 RANDOM_MODELS = 50
 
 
+def climbed(model: cm.Constellation, planned: Any, steps: int = ITERATIONS) -> cm.Constellation:
+    return jax.lax.fori_loop(0, steps, lambda _, m: cm.m_step(m, cm.e_step(m, planned)), model)
+
+
 @jax.jit
 def climb(starts: cm.Constellation, planned: Any) -> jax.Array:
     """The log likelihood at which EM leaves each start."""
+    return jax.vmap(lambda model: climbed(model, planned).log_prob(planned).sum())(starts)
 
-    def one(model: cm.Constellation) -> jax.Array:
-        def step(_: int, model: cm.Constellation) -> cm.Constellation:
-            return cm.m_step(model, cm.e_step(model, planned))
 
-        return jax.lax.fori_loop(0, ITERATIONS, step, model).log_prob(planned).sum()
-
-    return jax.vmap(one)(starts)
+@jax.jit
+def fit_and_test(start: cm.Constellation, seen: Any, unseen: Any, clutter: Any) -> list:
+    """The log likelihood and the error in percent, on the training scenes and on the others."""
+    model = climbed(start, seen, ITERATIONS // 5)
+    alarms = (model.log_ratio(clutter) > 0).mean()
+    return [
+        (model.log_prob(own).sum(), 50 * ((model.log_ratio(own) <= 0).mean() + alarms))
+        for own in (seen, unseen)
+    ]
 
 
 def local_maxima(figure: Figure) -> Iterator[Row]:
@@ -76,13 +86,14 @@ def overfitting(figure: Figure) -> Iterator[Row]:
         unseen = draw(jax.random.key(0), TESTED)[0]
         clutter = draw(jax.random.key(1), TESTED, with_object=False)[0]
         results = np.zeros((len(SIZES), REPEATS, 2, 2))  # then training and test; then the measure
-        for i, repeat in np.ndindex(results.shape[:2]):
-            seen = draw(jax.random.key(2 + i * REPEATS + repeat), SIZES[i])[0]
-            model = cm.fit(seen, init=truth).model
-            alarms = np.mean(np.asarray(model.log_ratio(clutter)) > 0)
-            for side, scenes in enumerate((seen, unseen)):
-                error = 50 * (np.mean(np.asarray(model.log_ratio(scenes)) <= 0) + alarms)
-                results[i, repeat, side] = cm.normalized_log_likelihood(model, scenes), error
+        others = truth.plan(unseen, "exact"), truth.plan(clutter, "exact")
+        for i, size in enumerate(SIZES):
+            every = draw(jax.random.key(2 + i), size * REPEATS)[0]
+            sets = [every[repeat::REPEATS] for repeat in range(REPEATS)]
+            layout = lay_out(sets, truth.part_types)  # so that they share compiled code
+            for result, seen in zip(results[i], sets, strict=True):
+                result[:] = fit_and_test(truth, truth.plan(seen, "exact", layout), *others)
+                result[:, 0] /= len(seen.points), len(unseen.points)
         for k, (ax, name) in enumerate(zip(axes, ("likelihood a point", "error, %"), strict=True)):
             for side, label in enumerate(("training", "test")):
                 own = results[:, :, side, k]
@@ -109,6 +120,7 @@ def likelihood_and_error(figure: Figure) -> Iterator[Row]:
     for axes, (name, draw, claim) in zip(figure.subplots(2, 2), kinds, strict=True):
         measured = []
         for key in jax.random.split(jax.random.key(0), RANDOM_MODELS):
+            make_room()
             model = draw()
             scenes, _ = model.sample(key, TESTED, EXTENT)
             each = cm.normalized_log_likelihood(model, scenes)

@@ -161,3 +161,12 @@ def test_a_checkpoint_knows_the_batches_after_its_sample(tmp_path, monkeypatch):
     cm.fit([scenes[:50], scenes[50:]], init=start, checkpoint=tmp_path / "progress")
     with pytest.raises(cm.InputError, match="of other scenes"):
         cm.fit([scenes[:50], scenes[60:]], init=start, checkpoint=tmp_path / "progress")
+
+
+def test_fit_forgets_compiled_code_only_near_the_limit_on_mappings(monkeypatch):
+    (start, scenes), cleared = problem(), []
+    monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(True))
+    for share, expected in (1.0, []), (0.0, [True]):
+        monkeypatch.setattr("cmodel_jax.inference.xla._MAPPINGS", share)
+        cm.fit(scenes, init=start)
+        assert cleared == expected

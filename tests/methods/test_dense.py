@@ -3,12 +3,17 @@
 import numpy as np
 import numpyro.distributions as dist
 import pytest
-from pictures import OTHER, brightness, scenes
+from pictures import OTHER, scenes
+from skimage.measure import block_reduce
 
 import cmodel_jax as cm
 from cmodel_jax.methods.calibration import hold_out, log_odds_line
 
 pytestmark = [pytest.mark.xdist_group("recognizer"), pytest.mark.optimised]
+
+
+def brightness(image):
+    return np.stack([block_reduce(image, 8, f) for f in (np.mean, np.std)], 2)
 
 
 def test_two_views_are_found_without_a_background_set():
