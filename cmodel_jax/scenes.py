@@ -227,7 +227,7 @@ class Scenes:
 
     def measured_in(self, unit: float, zero: ArrayLike) -> "Scenes":
         """The same scenes, with lengths in `unit` and positions from `zero`."""
-        points, origin = (np.subtract(a, zero) / unit for a in (self.points, self.origin))
+        points, origin = ((a - np.asarray(zero)) / unit for a in (self.points, self.origin))
         return replace(self, points=points, extent=self.extent / unit, origin=origin)
 
     def where(self, keep: np.ndarray) -> "Scenes":

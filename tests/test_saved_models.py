@@ -35,8 +35,11 @@ def test_a_saved_model_opens_whole_and_scores_as_it_did(path, images, tmp_path):
         np.testing.assert_allclose(found, answers["scores"][path.stem], atol=2e-3)
     model.save(tmp_path / "again.npz")
     with np.load(path) as old, np.load(tmp_path / "again.npz") as new:
-        kept = {array.tobytes() for array in new.values()}
-        assert [name for name in old if old[name].tobytes() not in kept] in ([], ["header"])
+        before, after = (
+            {saved[name].astype(float).tobytes() for name in saved if name != "header"}
+            for saved in (old, new)
+        )
+    assert before <= after
 
 
 def test_every_class_that_files_name_has_a_fixture():

@@ -90,14 +90,13 @@ class PosteriorDraws:
         return {name: effective_sample_size(a.astype(float)) for name, a in self.samples.items()}
 
     def to_arviz(self, scenes: Scenes | None = None) -> Any:
-        """An `InferenceData`, with the log likelihood of `scenes` if they are given."""
+        """ArviZ's `DataTree`, with the log likelihood of `scenes` if they are given."""
         import arviz  # not a dependency
 
-        return arviz.from_dict(
-            posterior=self.samples,
-            sample_stats={"diverging": np.asarray(self.diverging)},
-            log_likelihood=None if scenes is None else {"scenes": self.log_likelihood(scenes)},
-        )
+        groups = {"posterior": self.samples, "sample_stats": {"diverging": np.asarray(self.diverging)}}
+        if scenes is not None:
+            groups["log_likelihood"] = {"scenes": self.log_likelihood(scenes)}
+        return arviz.from_dict(groups)
 
     def save(self, path: str | Path) -> None:
         """Write a file that `cm.load` reads."""

@@ -181,7 +181,7 @@ def _grid(sizes: np.ndarray, blocks: tuple[int, ...]) -> np.ndarray:
 
 def _cost(sizes: np.ndarray, blocks: tuple[int, ...]) -> float:
     """Rough nanoseconds: gathering a tile, its prefixes, and its hypotheses."""
-    tile = 10 + 2 * len(blocks) ** 2 + 2 * sum(blocks)
+    tile: float = 10 + 2 * len(blocks) ** 2 + 2 * sum(blocks)
     tile += np.cumprod(blocks)[:-1].sum() * 0.7 + math.prod(blocks) * 0.13
     return float(_grid(sizes, blocks).prod(1, dtype=float).sum() * tile)
 

@@ -100,7 +100,7 @@ class Offsets:
         """Each pair's density at the peak, as a share of its highest."""
         centre, std = (peak.offset - self.corner).astype("f4"), peak.std.astype("f4")
         squares = sum(((x - c) / s) ** 2 for x, c, s in zip(self.offsets, centre, std, strict=True))
-        return np.exp(-np.minimum(squares, 100) / 2)
+        return np.exp(-np.asarray(squares).clip(max=100) / 2)
 
     def support(self, peak: Peak, weight: np.ndarray) -> Float[np.ndarray, "anchors"]:
         """The log ratio that a part at this peak gives each anchor."""

@@ -21,7 +21,7 @@ def hold_out(groups: Int[np.ndarray, "I"], rng: np.random.Generator) -> Bool[np.
     held, count, wanted = np.zeros(len(sizes), bool), 0, max(_HELD_OUT * len(groups), 2)
     for group in rng.permutation(len(sizes)) if len(sizes) >= _FEWEST_GROUPS else ():
         if count < wanted and count + sizes[group] <= 1.5 * wanted:
-            held[group], count = True, count + sizes[group]
+            held[group], count = True, count + int(sizes[group])
     return held[groups]
 
 

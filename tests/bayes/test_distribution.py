@@ -96,7 +96,7 @@ def test_a_users_program_works_with_numpyros_tools():
     samples = mcmc.get_samples()
     np.testing.assert_allclose(samples["presence"].mean(0), [0.8, 0.4], atol=0.12)
     assert infer.log_likelihood(program, samples, padded)["scenes"].shape == (150, 200)
-    assert arviz.loo(arviz.from_numpyro(mcmc)).p_loo == pytest.approx(2, abs=1)
+    assert arviz.loo(arviz.from_numpyro(mcmc, log_likelihood=True)).p == pytest.approx(2, abs=1)
 
     predicted = infer.Predictive(program, samples)(KEY)["scenes"]
     counts = unpad(predicted, (30,)).counts(2).mean(0)

@@ -41,7 +41,7 @@ def test_nuts_mixes_and_covers_the_truth(posterior, scenes):
         assert (np.abs(samples[name].mean((0, 1)) - true) < 3 * samples[name].std((0, 1))).all()
     low, high = posterior.intervals(0.9)["mean"]
     assert ((high - low > 0.05) & (high - low < 0.3)).all()
-    assert 4 < arviz.loo(posterior.to_arviz(scenes)).p_loo < 16  # of 10 parameters
+    assert 4 < arviz.loo(posterior.to_arviz(scenes)).p < 16  # of 10 parameters
     assert "90% intervals" in cm.plot.summary(posterior).axes[0].get_title()
 
 

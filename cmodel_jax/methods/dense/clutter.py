@@ -25,7 +25,7 @@ class Clutter(NamedTuple):
 
 def measure(images: Sequence[Pyramid], finest: float, rng: np.random.Generator) -> Clutter:
     zoom = finest * (0.8 if images[0].features.is_cheap else 1)
-    chosen = [images[i] for i in rng.permutation(len(images))[:_IMAGES]]
+    chosen = [images[i] for i in rng.permutation(len(images))[:_IMAGES].tolist()]
     levels, features = (
         list(thread_map(lambda image: image.level(image.zooms(zoom)[0]), chosen)),
         images[0].features,

@@ -120,7 +120,7 @@ def _agreement(
 
     def mean_of(half: list[int]) -> np.ndarray:
         grids = (window(images[i], places[i], size, clutter.mean) for i in half)
-        return np.divide(sum(grid.cells for grid in grids), len(half))
+        return np.asarray(sum(grid.cells for grid in grids)) / len(half)
 
     indices = list(places)
     halves = list(thread_map(mean_of, (indices[::2], indices[1::2] or indices), alone=0))

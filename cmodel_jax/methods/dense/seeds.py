@@ -53,7 +53,7 @@ class SeedFinder:
     ) -> None:
         self.mean, self.top, self.rng = clutter.mean, top, rng
         self.side = clutter.side + (clutter.side > 1)
-        chosen = [negatives[i] for i in rng.permutation(len(negatives))[:_NEGATIVES]]
+        chosen = [negatives[i] for i in rng.permutation(len(negatives))[:_NEGATIVES].tolist()]
         levels = list(thread_map(self._levels, chosen))
         maps = [cells for each in levels for _, cells, _ in each]
         self.projection = jax.device_put(whitening(maps, self.side, _RIDGE, rng)[:, :_DIMENSIONS])

@@ -41,7 +41,7 @@ class ViewFinder:
         self.images, self.clutter, self.finest, self.parts = images, clutter, finest, parts
         self.among = rng.permutation(len(images))[:_IMAGES]
         self.seeds = SeedFinder(negatives, clutter, finest, rng)
-        self.negatives = [negatives[i] for i in rng.permutation(len(negatives))[:_NEGATIVES]]
+        self.negatives = [negatives[i] for i in rng.permutation(len(negatives))[:_NEGATIVES].tolist()]
 
     def views(self, count: int | None) -> list[Grown]:
         """As many as the images need. To reach a `count`, the commonest is split into kinds."""
@@ -54,7 +54,7 @@ class ViewFinder:
             views.append(self._settled(seed, left))
             if len(views) == (count or _MOST_VIEWS):
                 break
-            hits = self.sweep(views, [self.images[i] for i in among])
+            hits = self.sweep(views, [self.images[i] for i in among.tolist()])
             ratios = np.array([hit.log_ratio for hit in hits])
             chance = np.array([hit.log_ratio for hit in self.sweep(views, self.negatives)])
             fitted = np.concatenate(_members(hits, len(views), 1))
@@ -95,7 +95,7 @@ class ViewFinder:
 
     def _aligned(self, views: list[Grown], among: np.ndarray) -> list[Grown]:
         """Hard EM: give each image its best view and place, and grow the views again."""
-        hits, again = self.sweep(views, [self.images[i] for i in among]), []
+        hits, again = self.sweep(views, [self.images[i] for i in among.tolist()]), []
         for old, own in zip(views, _members(hits, len(views), _TRUSTED), strict=True):
             places = {among[j]: hits[j].place for j in own}
             again.append(old if len(places) < min(4, len(among)) else self.grown(places, old))
@@ -104,7 +104,7 @@ class ViewFinder:
     def _split(self, whole: Grown, places: dict[int, Place], count: int) -> list[Grown]:
         """Each kind starts where `whole` put it, or from a seed of its own if that is better."""
         among = np.array(list(places))
-        images, extent = [self.images[i] for i in among], np.asarray(whole.view.extent)
+        images, extent = [self.images[i] for i in among.tolist()], np.asarray(whole.view.extent)
         kinds = clusters(images, list(places.values()), extent, self.clutter, count)
         views = []
         for own in (among[kinds == k] for k in range(count)):
