@@ -5,15 +5,11 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
-T = TypeVar("T")
-R = TypeVar("R")
-
-WORKERS = min(os.cpu_count() or 1, 8)
+WORKERS = min(os.process_cpu_count() or 1, 8)
 
 
-def thread_map(function: Callable[[T], R], items: Iterable[T], alone: int = 1) -> Iterator[R]:
+def thread_map[T, R](function: Callable[[T], R], items: Iterable[T], alone: int = 1) -> Iterator[R]:
     """`map`, in order, with only a few results held at a time.
 
     The first `alone` items run alone, so that what they compile is not compiled by every thread.

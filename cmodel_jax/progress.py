@@ -2,15 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
 from cmodel_jax.parallel import thread_map
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 @contextmanager
@@ -29,13 +25,13 @@ def bar(label: str, total: float | None) -> Iterator[Callable[[float], None]]:
         yield lambda amount: progress.advance(task, amount)
 
 
-def track(items: Iterable[T], label: str, total: int) -> Iterator[T]:
+def track[T](items: Iterable[T], label: str, total: int) -> Iterator[T]:
     with bar(label, total) as advance:
         for item in items:
             yield item
             advance(1)
 
 
-def map_with_bar(label: str, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def map_with_bar[T, R](label: str, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """`map` on all cores."""
     return list(track(thread_map(function, items), label, len(items)))

@@ -150,7 +150,7 @@ class Scenes:
         if all(s.parents is not None for s in sets):
             indices, parents = zip(*(s.numbers for s in sets), strict=True)
             firsts = np.cumsum([0, *(own.max(initial=-1) + 1 for own in parents)])
-            arrays["parents"] = np.concatenate([*map(np.add, parents, firsts)])
+            arrays["parents"] = np.concatenate([*map(np.add, parents, firsts[:-1], strict=True)])
             arrays["indices"] = np.concatenate(indices)
         joined = cls(**arrays, mesh=sets[0].mesh)
         named = sets if filled[0].type_names or not len(joined.points) else ()
@@ -254,7 +254,7 @@ class Scenes:
         return len(self.sizes)
 
     def __iter__(self) -> Iterator[Scene]:
-        return map(self._scene, self.starts, self.sizes)
+        return map(self._scene, self.starts, self.sizes, strict=True)
 
     @overload
     def __getitem__(self, index: int) -> Scene: ...
@@ -314,7 +314,7 @@ def _join(
     for i, (given, size) in enumerate(zip(arrays, sizes, strict=True)):
         try:
             array = np.asarray(given, float)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise InputError(f"scene {i}: {name} are not an array of numbers") from None
         if array.size == size == 0 and array.ndim < 2:
             continue

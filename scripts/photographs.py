@@ -80,7 +80,7 @@ def covered(half: Half, rng: np.random.Generator) -> Half:
 
     centres = half.boxes.mean(1)
     background = [cover(image, centres[rng.integers(len(centres))]) for image in half.background]
-    return Half(list(map(cover, half.images, centres)), half.boxes, background)
+    return Half(list(map(cover, half.images, centres, strict=True)), half.boxes, background)
 
 
 def overlap(found: np.ndarray, true: np.ndarray) -> np.ndarray:

@@ -37,6 +37,8 @@ def set_up() -> None:
 if __name__ == "__main__":
     if len(sys.argv) < 2 or sys.argv[1] not in TASKS:
         sys.exit(__doc__)
+    if sys.version_info < (3, 14):  # noqa: UP036
+        sys.exit("cmodel_jax needs Python 3.14 or later")
     set_up()
     for command in TASKS[sys.argv[1]]:
         run(*command, *sys.argv[2:])

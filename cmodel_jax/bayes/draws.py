@@ -93,7 +93,10 @@ class PosteriorDraws:
         """ArviZ's `DataTree`, with the log likelihood of `scenes` if they are given."""
         import arviz  # not a dependency
 
-        groups = {"posterior": self.samples, "sample_stats": {"diverging": np.asarray(self.diverging)}}
+        groups = {
+            "posterior": self.samples,
+            "sample_stats": {"diverging": np.asarray(self.diverging)},
+        }
         if scenes is not None:
             groups["log_likelihood"] = {"scenes": self.log_likelihood(scenes)}
         return arviz.from_dict(groups)

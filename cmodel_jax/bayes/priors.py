@@ -103,7 +103,7 @@ def _checked(name: str, prior: Any) -> Any:
         return prior
     try:
         value = as_floats(prior)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         kind = type(prior).__name__
         raise InputError(f"the prior on {name} is a {kind}, not a distribution or array") from None
     concrete(value, name)

@@ -87,4 +87,4 @@ def _covariances(models: list[Any]) -> RoundCovariance:
         return sum(RoundDistribution(prior, cov.shape).log_prob(cov) for cov in covs)
 
     best = _WEIGHTS[np.argmax(jax.jit(jax.vmap(log_prob))(_WEIGHTS))]
-    return RoundCovariance(sizes.mean(), concentration, float(best))
+    return RoundCovariance(sizes.mean(), concentration, best)  # type: ignore[arg-type]

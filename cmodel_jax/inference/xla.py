@@ -77,7 +77,7 @@ def together(*arrays: Array) -> tuple[Array, ...]:
     """
     twice = tuple(jnp.broadcast_to(array, (2, *array.shape)) for array in arrays)
     lowest = tuple(np.array(-np.inf, array.dtype) for array in arrays)
-    return lax.reduce(twice, lowest, lambda a, b: tuple(map(lax.max, a, b)), (0,))
+    return lax.reduce(twice, lowest, lambda a, b: tuple(map(lax.max, a, b, strict=True)), (0,))
 
 
 def whiten(cov: Array, right: Array) -> tuple[Array, Array]:

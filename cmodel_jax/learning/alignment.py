@@ -145,7 +145,7 @@ def _align(
     rows = None if anchor is None else np.flatnonzero(scenes.types == types[anchor])
     scene = np.arange(len(scenes)) if rows is None else scenes.scene_index[rows]
     tables = {t: Offsets(scenes, rows, t, _MAX_PAIRS // len(set(types))) for t in set(types)}
-    parts = [f for f in rng.permutation(len(types)) if f != anchor]
+    parts = [f for f in rng.permutation(len(types)).tolist() if f != anchor]
     support, peaks = np.zeros((len(types), len(scene))), dict[int, Peak]()
     claims = {
         t: np.zeros(len(table.cell), np.int8) for t, table in tables.items() if types.count(t) > 1

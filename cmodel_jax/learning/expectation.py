@@ -46,7 +46,7 @@ class MixtureStatistics(eqx.Module):
 def log_probs(model: Constellation | Mixture, method: Any, data: Any) -> Float[Array, "I"]:
     """Of each scene, and 0 for padding."""
     if isinstance(model, Mixture):
-        found = list(map(_evidence, model.components, method, data.each))
+        found = list(map(_evidence, model.components, method, data.each, strict=True))
         log_ratio = jax.nn.logsumexp(_log_terms(model, found), 1)
         model, data = model.components[0], data.each[0]
     else:
@@ -68,7 +68,9 @@ def batch_statistics(model: Constellation | Mixture, method: Any, data: Any) -> 
 
 
 def _mixture_statistics(model: Mixture, methods: Any, data: MixtureData) -> MixtureStatistics:
-    found, gradients_for = zip(*map(_linearised, model.components, methods, data.each), strict=True)
+    found, gradients_for = zip(
+        *map(_linearised, model.components, methods, data.each, strict=True), strict=True
+    )
     terms, first = _log_terms(model, found), data.each[0]
     responsibilities = jnp.maximum(jax.nn.softmax(terms), _LEAST_RESPONSIBILITY).T
     weighted = [

@@ -1,6 +1,7 @@
 """Fit and score many choices of parts together, with one compiled program."""
 
 import copy
+import itertools
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
@@ -87,7 +88,7 @@ class Trials:
         iterations: int = _ITERATIONS,
     ) -> list[Trial]:
         """Fit each choice, starting the parts that it shares with `parent` where they were."""
-        batches = [choices[i : i + _BATCH] for i in range(0, len(choices), _BATCH)]
+        batches = itertools.batched(choices, _BATCH, strict=False)
 
         def evaluate(batch: Sequence[tuple[int, ...]]) -> list[Trial]:
             return self._evaluate(batch, parent, iterations)
@@ -118,7 +119,7 @@ class Trials:
         each = [jax.tree.map(lambda leaf, i=i: leaf[i], models) for i in range(len(choices))]
         positive, negative = np.split(log_ratios[:, : len(self.test)], [self.n_positive], 1)
         if self.criterion == "auc":
-            scores = list(map(smooth_auc, positive, negative))
+            scores = list(map(smooth_auc, positive, negative, strict=True))
         else:
             extent = np.median(self.train.extent, 0)
             drawn = [draw_both_classes(model, self.key, extent, _SAMPLES) for model in each]

@@ -99,7 +99,7 @@ def log_terms(
     pieces, groups = [], zip(*(view.appearance for view in views), strict=True)
     for (appearance, parts), alike in zip(by_size(views), groups, strict=True):
         ratios = appearance.ratios(grid)
-        chances = map(parts.chances, (rows, columns), ratios.shape[1:], range(2))
+        chances = map(parts.chances, (rows, columns), ratios.shape[1:], range(2), strict=True)
         stops = np.cumsum([len(group.bias) for group in alike])
         pieces.append(jnp.split(part_terms(ratios, parts.presence, *chances), stops[:-1]))
     return [jnp.concatenate(own) for own in zip(*pieces, strict=True)]

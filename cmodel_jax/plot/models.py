@@ -37,7 +37,9 @@ def vocabulary(
         sheet[top + inset :, left + inset :][:size, :size] = template / np.abs(template).max()
     ax.imshow(sheet, cmap="gray", vmin=-1, vmax=1)
     for f, t in enumerate(chosen):
-        ax.add_patch(Rectangle(corners[t, ::-1].tolist(), step - 1, step - 1, fill=False, lw=2, ec=f"C{f}"))
+        ax.add_patch(
+            Rectangle(corners[t, ::-1].tolist(), step - 1, step - 1, fill=False, lw=2, ec=f"C{f}")
+        )
     ax.set_title(f"Vocabulary of {len(templates)} templates")
     ax.set_axis_off()
     return ax

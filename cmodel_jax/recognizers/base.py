@@ -153,9 +153,9 @@ class Recognizer:
             return source, image, self._look_in_poses(image, poses, top)
 
         seen, size = filter(None, thread_map(look, sources)), self.batch_size
-        while batch := list(itertools.islice(seen, max(size // len(poses), 1))):
+        for batch in itertools.batched(seen, max(size // len(poses), 1), strict=False):
             looks = [each for *_, own in batch for each in own]
-            shares = (self._judge(looks[i : i + size], top) for i in range(0, len(looks), size))
+            shares = (self._judge(own, top) for own in itertools.batched(looks, size, strict=False))
             verdicts = itertools.chain.from_iterable(shares)
             for source, image, _ in batch:
                 own = list(itertools.islice(verdicts, len(poses)))

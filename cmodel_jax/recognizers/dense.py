@@ -71,7 +71,9 @@ class DenseRecognizer(Recognizer):
         cells, present, log_ratio = map(np.asarray, _locate(view, grid, middle))
         lost = 0.0
         if taken:
-            offsets = (np.indices(size.tolist()).transpose(1, 2, 0) + 0.5 - middle) * self.features.cell
+            offsets = (
+                np.indices(size.tolist()).transpose(1, 2, 0) + 0.5 - middle
+            ) * self.features.cell
             at, boxes = place.moved(offsets).centre[:, :, None], np.array(taken)
             free = np.asarray(~((boxes[:, 0] < at) & (at < boxes[:, 1])).all(3).any(2))
             rest = Grid(grid.cells * free[..., None], grid.inside * free)

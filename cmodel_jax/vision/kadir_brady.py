@@ -114,7 +114,7 @@ def _entropy_and_change(counts: Array, radii: tuple[float, ...], smooth: bool) -
     entropy = [
         -sum(own * jnp.log2(own)) * k - jnp.log2(k) for own, k in zip(totals, units, strict=True)
     ]
-    shares = map(jnp.multiply, totals, units)
+    shares = map(jnp.multiply, totals, units, strict=True)
     return jnp.stack(entropy + [sum(abs(a - b)) for a, b in itertools.pairwise(shares)])
 
 

@@ -81,7 +81,7 @@ def _bins(values: np.ndarray, inside: np.ndarray, count: int) -> np.ndarray:
         np.quantile(v[i], levels) if i.any() else levels
         for v, i in zip(values, inside, strict=True)
     )
-    return np.array(list(map(np.searchsorted, edges, values)))
+    return np.array(list(map(np.searchsorted, edges, values, strict=True)))
 
 
 def _costs(steps: np.ndarray) -> np.ndarray:

@@ -56,7 +56,7 @@ def heads(faces: Half, degrees: list[int], rng: np.random.Generator) -> Half:
         return pasted(head, pick(faces.background, _SCENE, rng), rng, opacity)
 
     angles = np.resize(degrees, len(faces.images))
-    return faces._replace(images=list(map(turned, faces.images, faces.boxes, angles)))
+    return faces._replace(images=list(map(turned, faces.images, faces.boxes, angles, strict=True)))
 
 
 def cars_from_the_side(data: Path, rear: Half, half: int, rng: np.random.Generator) -> Half:

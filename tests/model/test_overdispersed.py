@@ -43,7 +43,7 @@ def log_prob_by_definition(model, scene, area):
 def test_log_prob_follows_the_definition(method):
     extents = np.array([(10, 10), (8, 9), (14, 10), (5, 6)])
     scenes, _ = model().sample(jax.random.key(0), 4, extents)
-    wanted = map(log_prob_by_definition, [model()] * 4, scenes, extents.prod(1))
+    wanted = map(log_prob_by_definition, [model()] * 4, scenes, extents.prod(1), strict=True)
     np.testing.assert_allclose(model().log_prob(scenes, method), list(wanted), atol=0.02)
 
 

@@ -91,7 +91,7 @@ class Refiner:
         """
         if not self.history:
             ratios = ([hit.log_ratio for _, hit in each] for each in (positives, negatives))
-            threshold = np.mean(list(map(np.quantile, ratios, (0.2, 0.9)))) + 6
+            threshold = np.mean(list(map(np.quantile, ratios, (0.2, 0.9), strict=True))) + 6
             self.free = jax.device_put(_unconstrained(self.views, self.clutter, threshold))
             self.state = jax.jit(_OPTIMISER.init)(self.free)
         self.negatives = [*self.negatives[::2], *negatives]

@@ -41,7 +41,9 @@ class ViewFinder:
         self.images, self.clutter, self.finest, self.parts = images, clutter, finest, parts
         self.among = rng.permutation(len(images))[:_IMAGES]
         self.seeds = SeedFinder(negatives, clutter, finest, rng)
-        self.negatives = [negatives[i] for i in rng.permutation(len(negatives))[:_NEGATIVES].tolist()]
+        self.negatives = [
+            negatives[i] for i in rng.permutation(len(negatives))[:_NEGATIVES].tolist()
+        ]
 
     def views(self, count: int | None) -> list[Grown]:
         """As many as the images need. To reach a `count`, the commonest is split into kinds."""
