@@ -15,6 +15,7 @@ def scene(rng, *corners, shape=(80, 110), thing=OBJECT):
     image = 0.3 + 0.4 * data.gravel()[top : top + shape[0], left : left + shape[1]] / 255
     for row, column in corners:
         image[row : row + len(thing), column : column + len(thing)] = thing
+    image[0, 0], image[-1, -1] = 0, 1  # or reading would stretch the gravel only where it is alone
     return (255 * (image + rng.normal(0, 0.01, shape)).clip(0, 1)).astype(np.uint8)
 
 

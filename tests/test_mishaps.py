@@ -1,6 +1,5 @@
 """Interruptions, full disks and rival processes cost no model."""
 
-import resource
 import shutil
 import signal
 import subprocess
@@ -16,7 +15,8 @@ from PIL import Image
 import cmodel_jax as cm
 
 SAVED = Path(__file__).parent / "models" / "format-1"
-CMODEL = sys.executable, "-m", "cmodel_jax"
+INTERRUPTIBLE = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+CRAMPED = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))"
 SAVE_FOR_EVER = """
 import sys, cmodel_jax as cm
 model = cm.load(sys.argv[1])
@@ -34,6 +34,10 @@ def old(tmp_path, monkeypatch):
     return Path(shutil.copy(SAVED / "weber.npz", tmp_path / "models" / "old.npz"))
 
 
+def cmodel(first):
+    return sys.executable, "-c", f"{first}; import cmodel_jax.__main__"
+
+
 def is_untouched(old):
     same = old.read_bytes() == (SAVED / "weber.npz").read_bytes()
     return same and [*old.parent.iterdir()] == [old]
@@ -44,10 +48,9 @@ def test_an_interrupted_learn_leaves_the_old_model(old, tmp_path):
     for i, image in enumerate(scenes(np.random.default_rng(0), 20)):
         Image.fromarray(image).save(tmp_path / "train" / f"{i}.png")
     with subprocess.Popen(
-        [*CMODEL, "learn", tmp_path / "train", "-o", old],
+        [*cmodel(INTERRUPTIBLE), "learn", tmp_path / "train", "-o", old],
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # as in a terminal
     ) as learner:
         while not any(tmp_path.glob("cache/*")) and learner.poll() is None:
             time.sleep(0.1)
@@ -60,10 +63,9 @@ def test_an_interrupted_learn_leaves_the_old_model(old, tmp_path):
 
 def test_a_full_disk_is_one_line_and_leaves_the_old_model(old):
     result = subprocess.run(
-        [*CMODEL, "merge", SAVED / "dense.npz", SAVED / "star.npz", "-o", old],
+        [*cmodel(CRAMPED), "merge", SAVED / "dense.npz", SAVED / "star.npz", "-o", old],
         capture_output=True,
         text=True,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)),
     )
     assert (result.returncode, result.stderr) == (1, f"error: {old}: File too large\n")
     assert is_untouched(old)

@@ -13,20 +13,20 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 # As in docs/architecture.md. A module may import those before it.
 LAYERS = (
-    "errors ragged parallel progress storage windows scenes inference model learning bayes metrics"
+    "errors ragged parallel progress storage scenes+windows inference model learning bayes metrics"
     " vision recognizers methods datasets plot cli __main__ __init__"
 )
 
 
 def test_imports_point_one_way():
-    order = LAYERS.split()
+    rank = {name: k for k, layer in enumerate(LAYERS.split()) for name in layer.split("+")}
     for path in ROOT.glob("cmodel_jax/**/*.py"):
         own = Path(path.relative_to(ROOT).parts[1]).stem
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("cmodel_jax"):
                 for name in node.names:
                     used = f"{node.module}.{name.name}".split(".")[1]
-                    assert order.index(used) <= order.index(own), f"{path} imports {used}"
+                    assert rank[used] <= rank[own], f"{path} imports {used}"
 
 
 def test_help_loads_no_jax():

@@ -114,7 +114,7 @@ def test_a_second_object_may_not_draw_on_the_first(dense, monkeypatch):
 def test_tall_images_are_searched_as_wide_ones_are(dense):
     """They are laid on their side. What lies far from the object must not matter."""
     whole = scene(np.random.default_rng(5), (20, 25), shape=(200, 200))
-    whole[0, :2] = 0, 255  # so that both span one range
+    whole[0, 1] = 255  # so that both span one range
     tall, wide = (dense.detect(each)[0]["objects"][0] for each in (whole[:, :100], whole[:100]))
     np.testing.assert_allclose(tall["box"], wide["box"], atol=5)
     np.testing.assert_allclose(tall["score"], wide["score"], rtol=0.15)

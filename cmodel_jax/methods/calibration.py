@@ -48,7 +48,9 @@ def log_odds_line(positive: np.ndarray, negative: np.ndarray) -> tuple[float, fl
     ratios = np.append(positive, negative)
     spread = np.sqrt((positive.var() + negative.var()) / 2) + 0.05 * ratios.std() + 1e-3
     labels = np.arange(len(ratios)) < len(positive)
-    line = LogisticRegression(C=3, class_weight="balanced").fit(ratios[:, None] / spread, labels)
+    line = LogisticRegression(alpha=1 / 3, class_weight="balanced").fit(
+        ratios[:, None] / spread, labels
+    )
     # Even if nothing was learned, more evidence must rank higher.
     slope = max(float(line.coef_[0, 0]), 1e-3) / spread
     # New images of the object stray further than clutter does, so a wide gap is not split evenly.

@@ -83,8 +83,10 @@ def _families(found: list[Candidate]) -> list[list[Candidate]]:
     """Candidates that think well of each other's members are views of one object."""
 
     def regard(one: Candidate, other: Candidate) -> float:
-        theirs, own = (np.median(one.log_ratios[each.members]) for each in (other, one))
-        return (theirs - _usual_of_others(one, one.members | other.members)) / (own - one.chance)
+        if one.is_apart_from(other) and other.is_apart_from(one):
+            return 0.0
+        theirs = np.median(one.log_ratios[other.members])
+        return (theirs - _usual_of_others(one, one.members | other.members)) / one.lead
 
     table = np.reshape(
         [regard(*pair) for pair in itertools.product(found, found)], [len(found)] * 2
@@ -108,7 +110,7 @@ def _model(
     """Trained against twins, other categories, and the images that are clearly not its own."""
     members, claimed = (np.any([each.members for each in some], 0) for some in (family, found))
     likeness = np.max(
-        [(c.log_ratios - c.chance) / np.median(c.log_ratios[c.members] - c.chance) for c in family],
+        [(c.log_ratios - c.chance) / c.lead for c in family],
         0,
     )
     others = ~members & (claimed | (likeness < _KINSHIP))

@@ -54,7 +54,8 @@ class SparseRecognizer(Recognizer):
     @functools.cached_property
     def _visible_model(self) -> Constellation:
         """The model given that some part is found, whose best hypothesis always has a place."""
-        log_table = np.append(-np.inf, np.asarray(self.model.presence.log_table())[1:])
+        log_table = np.array(self.model.presence.log_table(), float)
+        log_table[0] = -np.inf
         table = softmax(log_table).reshape((2,) * len(self.model.part_types))
         return eqx.tree_at(lambda model: model.presence, self.model, JointPresence(table))
 

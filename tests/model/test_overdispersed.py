@@ -51,7 +51,7 @@ def test_log_prob_follows_the_definition(method):
 def test_fit_recovers_mean_and_dispersion_from_scenes_of_many_sizes(tmp_path):
     extents = np.random.default_rng(0).uniform(6, 16, (500, 2))
     scenes, _ = model(0.1).sample(jax.random.key(1), 500, extents)
-    result = cm.fit(scenes, [0, 0, 1], clutter="overdispersed", n_init=4)
+    result = cm.fit(scenes, [0, 0, 1], clutter="overdispersed", n_init=8)
     result.model.save(tmp_path / "model.npz")
     clutter = cm.load(tmp_path / "model.npz").clutter
     np.testing.assert_allclose(clutter.counts * AREA / np.exp(clutter.log_area), COUNTS, rtol=0.12)

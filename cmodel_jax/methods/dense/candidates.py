@@ -30,6 +30,7 @@ _NEGATIVES = 80
 _FEWEST_MEMBERS = 5
 _FALSE_MEMBERS = 0.1
 _CLEAR = 0.4  # of the way from the usual twin to the usual member
+_GAP = 0.25  # likewise: so wide a gap in the scores lies between two objects
 _RATES = np.linspace(1, 0.1, 70)
 
 
@@ -38,6 +39,16 @@ class Candidate(NamedTuple):
     members: Bool[np.ndarray, "I"]
     witnesses: int  # distinct held-out members, which all outrank every held-out twin
     chance: float  # the usual log R of those twins
+
+    @property
+    def lead(self) -> float:
+        """Of the usual member over chance."""
+        return float(np.median(self.log_ratios[self.members])) - self.chance
+
+    def is_apart_from(self, other: "Candidate") -> bool:
+        """Whether a gap lies between its members' scores and those of the other's."""
+        own, theirs = self.log_ratios[self.members], self.log_ratios[other.members]
+        return bool(own.min() - theirs.max() > _GAP * self.lead)
 
 
 class Prospector:
@@ -98,14 +109,28 @@ class Prospector:
             survey = rounds.survey(_some(self.images, among))
             ratios, chance = survey.log_ratios, float(np.median(survey.chance))
             # Any upright photograph beats its twin a little. An object does so by far.
-            usual = np.median(ratios[np.isin(among, members)])
-            is_member = ratios > max(chance + _CLEAR * (usual - chance), survey.chance.max())
+            trained = np.isin(among, members)
+            lead = np.median(ratios[trained]) - chance
+            is_member = ratios > max(chance + _CLEAR * lead, survey.chance.max())
+            is_member = _above_any_gap(ratios, is_member, trained, lead)
             members, hits = among[is_member], [survey.hits[j] for j in np.flatnonzero(is_member)]
             if len(members) < _FEWEST_MEMBERS:
                 return None
         witnesses = int(is_member[held].sum())
         found = Candidate(ratios, is_member, witnesses, chance)
         return found if witnesses >= FEWEST_WITNESSES else None
+
+
+def _above_any_gap(
+    ratios: np.ndarray, is_member: np.ndarray, trained: np.ndarray, lead: float
+) -> np.ndarray:
+    """Another object may well beat the twins too. A gap counts if untrained images are above it."""
+    ranked = np.sort(ratios[is_member])
+    if np.diff(ranked).max(initial=-np.inf) <= _GAP * lead:
+        return is_member
+    above = ratios > ranked[np.diff(ranked).argmax()]
+    is_real = (above & ~trained).sum() >= _FEWEST_MEMBERS and above[trained].mean() > 0.5
+    return above if is_real else is_member
 
 
 def _clear_gains(gains: np.ndarray) -> np.ndarray:
