@@ -10,12 +10,14 @@ OTHER = resize(data.astronaut()[30:190, 140:300, 0], OBJECT.shape)
 SIDE = len(OBJECT)
 
 
-def scene(rng, *corners, shape=(80, 110), thing=OBJECT):
+def scene(rng, *corners, shape=(80, 110), thing=OBJECT, dull=True):
+    """Reading stretches gravel that is alone, unless a black and a white pixel keep it `dull`."""
     top, left = rng.integers(200, size=2)
     image = 0.3 + 0.4 * data.gravel()[top : top + shape[0], left : left + shape[1]] / 255
     for row, column in corners:
         image[row : row + len(thing), column : column + len(thing)] = thing
-    image[0, 0], image[-1, -1] = 0, 1  # or reading would stretch the gravel only where it is alone
+    if dull:
+        image[0, 0], image[-1, -1] = 0, 1
     return (255 * (image + rng.normal(0, 0.01, shape)).clip(0, 1)).astype(np.uint8)
 
 
@@ -27,12 +29,12 @@ def inside(recognizer, points, corner, scale=1):
     return is_near.mean() >= share and (np.abs(offsets.mean(0) - SIDE / 2) < SIDE / 2).all()
 
 
-def scenes(rng, count, thing=OBJECT):
+def scenes(rng, count, thing=OBJECT, dull=True):
     """With `thing` anywhere in each, or with nothing."""
     if thing is None:
-        return [scene(rng) for _ in range(count)]
+        return [scene(rng, dull=dull) for _ in range(count)]
     corners = rng.integers((80 - len(thing), 110 - len(thing)), size=(count, 2))
-    return [scene(rng, corner, thing=thing) for corner in corners]
+    return [scene(rng, corner, thing=thing, dull=dull) for corner in corners]
 
 
 def directions(image):

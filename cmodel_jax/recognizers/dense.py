@@ -17,6 +17,7 @@ from cmodel_jax.vision.images import WorkingImage
 from cmodel_jax.vision.pyramid import Pyramid
 
 _OVERLAP = 0.2  # of the smaller box, past which two boxes are one object
+_MARGIN = 28  # pixels after zooming: patches so far from its box still show an object
 
 _locate = wide_jit(DenseConstellation.locate).on_one_thread  # type: ignore[attr-defined]
 
@@ -55,7 +56,8 @@ class DenseRecognizer(Recognizer):
                 break
             objects.append(self._object(image, pyramid, hit, taken))
             if objects[-1]["score"] > 0:
-                taken.append(hit.corners)
+                margin = _MARGIN / hit.place.zoom
+                taken.append(hit.corners + np.array([[-margin], [margin]]))
         return score + log_softmax(self.slope * sweep.view_log_ratios), best_of(objects, top)
 
     def _score(self, log_ratio: float) -> float:

@@ -180,7 +180,7 @@ def test_one_view_is_split_into_kinds_that_differ_in_a_detail():
     rng, changed = np.random.default_rng(10), OBJECT.copy()
     changed[SIDE // 2 :, SIDE // 2 :] = OTHER[: SIDE // 2, : SIDE // 2]
     images = scenes(rng, 16) + scenes(rng, 16, changed)
-    recognizer = cm.learn(images, scenes(rng, 30, None), components=2, steps=20)
+    recognizer = cm.learn(images, scenes(rng, 30, None), components=2, steps=60)
     found = recognizer.assign(scenes(rng, 4) + scenes(rng, 4, changed)).responsibilities.argmax(1)
     assert found.tolist() in ([0] * 4 + [1] * 4, [1] * 4 + [0] * 4)
 
