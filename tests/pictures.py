@@ -10,7 +10,7 @@ OTHER = resize(data.astronaut()[30:190, 140:300, 0], OBJECT.shape)
 SIDE = len(OBJECT)
 
 
-def scene(rng, *corners, shape=(80, 110), thing=OBJECT, dull=True):
+def scene(rng, *corners, shape=(80, 110), thing=OBJECT, dull=False):
     """Reading stretches gravel that is alone, unless a black and a white pixel keep it `dull`."""
     top, left = rng.integers(200, size=2)
     image = 0.3 + 0.4 * data.gravel()[top : top + shape[0], left : left + shape[1]] / 255
@@ -29,7 +29,7 @@ def inside(recognizer, points, corner, scale=1):
     return is_near.mean() >= share and (np.abs(offsets.mean(0) - SIDE / 2) < SIDE / 2).all()
 
 
-def scenes(rng, count, thing=OBJECT, dull=True):
+def scenes(rng, count, thing=OBJECT, dull=False):
     """With `thing` anywhere in each, or with nothing."""
     if thing is None:
         return [scene(rng, dull=dull) for _ in range(count)]

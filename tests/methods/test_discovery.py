@@ -1,11 +1,13 @@
 """Images without labels: kinds, an unknown share, categories, outlines and merged models."""
 
+import functools
 import json
 import sys
 
 import numpy as np
+import pictures
 import pytest
-from pictures import OBJECT, OTHER, SIDE, scene, scenes
+from pictures import OBJECT, OTHER, SIDE
 from PIL import Image
 
 import cmodel_jax as cm
@@ -16,6 +18,8 @@ from cmodel_jax.recognizers.records import found_object
 from cmodel_jax.vision.images import read_image
 
 pytestmark = [pytest.mark.xdist_group("discovery"), pytest.mark.optimised]
+# Without labels, the gravel must not tell which images hold an object.
+scene, scenes = (functools.partial(f, dull=True) for f in (pictures.scene, pictures.scenes))
 
 
 def written(images, folder):

@@ -1,13 +1,11 @@
 """The scale-invariant and star methods, and exhaustive recognition."""
 
-import functools
 import json
 
 import numpy as np
 import numpyro.distributions as dist
-import pictures
 import pytest
-from pictures import OBJECT, SIDE
+from pictures import OBJECT, SIDE, scene, scenes
 from PIL import Image
 from skimage.transform import rescale
 
@@ -17,8 +15,6 @@ from cmodel_jax.vision.poses import Pose
 
 pytestmark = [pytest.mark.xdist_group("posed"), pytest.mark.optimised]
 
-# Among dull gravel any strong region would pass for the object, at any angle.
-scene, scenes = (functools.partial(f, dull=False) for f in (pictures.scene, pictures.scenes))
 THING = rescale(OBJECT, 1.5)
 SMALL = {"regions": 40, "dimensions": 16, "steps": 30}
 
