@@ -88,8 +88,7 @@ class Prospector:
         grown = finder.grown(seed.places)
         for half in second, first, second:
             own, turned = (finder.sweep([grown], _some(s, half)) for s in (self.images, self.twins))
-            gains = np.array([a.log_ratio - b.log_ratio for a, b in zip(own, turned, strict=True)])
-            members = _clear_gains(gains)
+            members = _clear_gains(*(np.array([h.log_ratio for h in s]) for s in (own, turned)))
             if len(members) < _FEWEST_MEMBERS:
                 return None
             grown = finder.grown({half[j]: own[j].place for j in members}, grown)
@@ -133,14 +132,20 @@ def _above_any_gap(
     return above if is_real else is_member
 
 
-def _clear_gains(gains: np.ndarray) -> np.ndarray:
-    """The largest, down to where losses as large show that too many would be chance."""
+def _clear_gains(ratios: np.ndarray, twins: np.ndarray) -> np.ndarray:
+    """The largest over the twins, down to where losses as large show that too many are chance.
+
+    Other objects gain too, by a poor twin, so the images must also fit half as well as the best.
+    """
+    gains = ratios - twins
     order = np.argsort(-np.abs(gains))
     wins = gains[order] > 0
     is_clear = np.cumsum(~wins) <= _FALSE_MEMBERS * np.cumsum(wins)
     count = np.flatnonzero(is_clear).max(initial=-1) + 1
     chosen = order[:count][wins[:count]]
-    return chosen[gains[chosen] > gains[chosen[:_FEWEST_MEMBERS]].sum() / _FEWEST_MEMBERS / 2]
+    measures = np.array([gains, ratios - np.median(twins)])[:, chosen]
+    best = np.sort(measures)[:, -_FEWEST_MEMBERS:].sum(1, keepdims=True) / _FEWEST_MEMBERS
+    return chosen[(measures > best / 2).all(0)]
 
 
 def _some(images: Sequence[Pyramid], indices: np.ndarray) -> list[Pyramid]:
