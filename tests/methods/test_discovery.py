@@ -192,10 +192,10 @@ def test_one_view_is_split_into_kinds_that_differ_in_a_detail():
 @pytest.mark.filterwarnings("ignore:too few distinct")
 def test_tight_crops_are_the_box():
     rng = np.random.default_rng(11)
-    crops = [scene(rng, (10, 0), shape=(SIDE + 10, SIDE)) for _ in range(12)]
+    crops = [scene(rng, (6, 0), shape=(SIDE + 6, SIDE)) for _ in range(12)]
     recognizer = cm.learn(crops, scenes(rng, 12, None), steps=20)
     (found,) = recognizer.detect(scene(rng, (30, 40)), top=1)[0]["objects"]
-    np.testing.assert_allclose(found["box"], [20, 40, 30 + SIDE, 40 + SIDE], atol=6)
+    np.testing.assert_allclose(found["box"], [24, 40, 30 + SIDE, 40 + SIDE], atol=6)
 
 
 @pytest.mark.parametrize(("present", "absent"), [(60, 140), (120, 80), (195, 5), (200, 0)])

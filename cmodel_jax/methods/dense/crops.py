@@ -13,7 +13,7 @@ from cmodel_jax.methods.dense.growth import Grown
 from cmodel_jax.methods.dense.refinement import Example
 
 # As shares of a crop's sides: how far its centre and its size may stray, and what agreement fills.
-_STRAY, _FILLED = np.array([[0.15], [0.3]]), 2 / 3
+_STRAY, _FILLED = np.array([[0.15], [0.3]]), 0.72
 _USUAL = 0.85  # of the images
 
 
