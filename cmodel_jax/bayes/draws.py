@@ -21,7 +21,7 @@ from cmodel_jax.model.choice import Method
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import Data
 from cmodel_jax.model.planning import AnyScenes, plan_each
-from cmodel_jax.model.queries import may_estimate, warn_of_estimates
+from cmodel_jax.model.queries import batch_evidence, may_estimate, warn_of_estimates
 from cmodel_jax.scenes import Scenes
 
 _GROUP = 50  # draws in one call
@@ -144,7 +144,7 @@ def _terms(group: tuple[Constellation, dict], method: Any, data: Data) -> tuple[
 
     def one(values: dict[str, Array]) -> tuple[Array, ...]:
         model = with_parameters(group[0], values)
-        found = method.evidence(model.potentials(data), data.plan)
+        found = batch_evidence(model, method, data)
         return found.log_ratio, model.clutter_log_prob(data), found.certified
 
     return tuple(a.T for a in jax.lax.map(one, group[1]))

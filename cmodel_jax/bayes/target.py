@@ -17,8 +17,6 @@ from cmodel_jax.bayes.named import has_own_prior, has_standard_shape, on_device,
 from cmodel_jax.bayes.parameterisation import Parameterisation, Values, is_identity, step_unit
 from cmodel_jax.bayes.priors import Priors
 from cmodel_jax.errors import require
-from cmodel_jax.inference.exact import Exact
-from cmodel_jax.inference.plan import MAX_CELLS
 from cmodel_jax.inference.xla import einsum, wide_jit
 from cmodel_jax.learning.expectation import log_probs
 from cmodel_jax.learning.fitting import fit
@@ -26,7 +24,7 @@ from cmodel_jax.model import planning
 from cmodel_jax.model.choice import Method, choose_method
 from cmodel_jax.model.component import as_floats
 from cmodel_jax.model.constellation import Constellation
-from cmodel_jax.model.data import Data, lay_out
+from cmodel_jax.model.data import Data
 from cmodel_jax.scenes import Scenes
 
 MAX_PARAMETERS = 2000
@@ -136,11 +134,9 @@ def _plan(
     model: Constellation, scenes: Scenes, shares: list[Scenes], method: Method
 ) -> tuple[Any, list[Data]]:
     """The method, and each share's data. They have one layout where they can."""
-    chosen, previous = choose_method(model, scenes, method, None, _REUSE), None
-    if isinstance(chosen, Exact) and len(shares[0]) << len(model.part_types) <= MAX_CELLS:
-        own = [model.renumber(share) for share in shares]
-        previous = lay_out(own, model.part_types, reuse=_REUSE)
-    plans = [planning.plan(model, share, chosen, previous).batches for share in shares]
+    chosen = choose_method(model, scenes, method, None, _REUSE)
+    layout = planning.layout_for_reuse(model, shares, chosen, _REUSE)
+    plans = [planning.plan(model, share, chosen, layout).batches for share in shares]
     return chosen, [jax.tree.map(lambda *a: np.stack(a), *batches) for batches in plans]
 
 

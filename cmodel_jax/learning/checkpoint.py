@@ -92,3 +92,6 @@ class Checkpoint:
                 return {**archive, "fit": archive["fit"]}
         except Exception as error:  # zip and NumPy each have their own kinds
             raise InputError(f"{path}: damaged, or not a checkpoint") from error
+
+
+UNSAVED = Checkpoint(None, None, None)

@@ -15,6 +15,7 @@ from cmodel_jax.model.component import Statistics
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import Data, Scale
 from cmodel_jax.model.mixture import Mixture
+from cmodel_jax.model.queries import batch_evidence
 
 _LEAST_RESPONSIBILITY = 1e-8  # so that a component without scenes has a finite M-step
 
@@ -46,11 +47,11 @@ class MixtureStatistics(eqx.Module):
 def log_probs(model: Constellation | Mixture, method: Any, data: Any) -> Float[Array, "I"]:
     """Of each scene, and 0 for padding."""
     if isinstance(model, Mixture):
-        found = list(map(_evidence, model.components, method, data.each, strict=True))
+        found = list(map(batch_evidence, model.components, method, data.each, strict=True))
         log_ratio = jax.nn.logsumexp(_log_terms(model, found), 1)
         model, data = model.components[0], data.each[0]
     else:
-        log_ratio = _evidence(model, method, data).log_ratio
+        log_ratio = batch_evidence(model, method, data).log_ratio
     return (log_ratio + model.clutter_log_prob(data)) * data.scene_weight
 
 
@@ -118,10 +119,6 @@ def _statistics(
         scale=data.scale,
         part_types=model.part_types,
     )
-
-
-def _evidence(model: Constellation, method: Any, data: Data) -> Evidence:
-    return method.evidence(model.potentials(data), data.plan)
 
 
 def _linearised(

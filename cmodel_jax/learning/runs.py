@@ -14,20 +14,19 @@ from jaxtyping import Float
 
 from cmodel_jax.errors import ConvergenceWarning, require
 from cmodel_jax.inference.exact import Exact
-from cmodel_jax.inference.plan import MAX_CELLS
 from cmodel_jax.inference.pruned import ONE_SAMPLE
 from cmodel_jax.inference.xla import wide_jit
 from cmodel_jax.learning import em
-from cmodel_jax.learning.checkpoint import Checkpoint
+from cmodel_jax.learning.checkpoint import UNSAVED, Checkpoint
 from cmodel_jax.learning.expectation import MixtureData, log_likelihood
 from cmodel_jax.learning.gradient import ascend_on_host
 from cmodel_jax.learning.weak_priors import WEAK_PRIORS, WeakPriors
-from cmodel_jax.model.choice import Method, choose_method, exact_work, part_counts
+from cmodel_jax.model.choice import Method, choose_method, exact_work
 from cmodel_jax.model.component import as_floats
 from cmodel_jax.model.constellation import Constellation
-from cmodel_jax.model.data import Data, lay_out
+from cmodel_jax.model.data import Data
 from cmodel_jax.model.mixture import Mixture
-from cmodel_jax.model.planning import PlannedScenes, each_batch, plan, plan_each
+from cmodel_jax.model.planning import PlannedScenes, each_batch, layout_for_reuse, plan, plan_each
 from cmodel_jax.parallel import thread_map
 from cmodel_jax.progress import bar
 from cmodel_jax.scenes import Scenes
@@ -101,13 +100,11 @@ def _in_one_batch(model: Constellation, scenes: Any, method: Method, reuse: int)
     """If the sum is exact, and short enough for a compiled loop."""
     if not isinstance(scenes, Scenes) or scenes.mesh is not None:
         return None
-    counts = part_counts(model, scenes)
-    is_small = exact_work(model, scenes).sum() < _LOOP_WORK
-    is_small &= len(counts) << counts.shape[1] <= MAX_CELLS
-    if not (is_small and is_exact(model, scenes, method, reuse)):
+    if exact_work(model, scenes).sum() >= _LOOP_WORK:
         return None
-    layout = lay_out([model.renumber(scenes)], model.part_types, reuse=reuse)
-    return model.plan(scenes, layout=layout).batches[0]
+    chosen = choose_method(model, scenes, method, None, reuse)
+    layout = layout_for_reuse(model, [scenes], chosen, reuse)
+    return layout and model.plan(scenes, layout=layout).batches[0]
 
 
 @dataclass(frozen=True)
@@ -117,7 +114,7 @@ class Runner:
     iterate: Callable[[list[Run], int], list[Run]]
     scenes: int
     is_compiled_loop: bool
-    saved: Checkpoint | None = None
+    saved: Checkpoint
 
     @classmethod
     def of(
@@ -152,7 +149,7 @@ class Runner:
         data: Data | MixtureData,
         tol: float,
         method: Exact | em.Known | tuple[Exact, ...],
-        saved: Checkpoint | None = None,
+        saved: Checkpoint = UNSAVED,
         priors: WeakPriors = WEAK_PRIORS,
     ) -> "Runner":
         def iterate(runs: list[Run], most: int) -> list[Run]:
@@ -183,15 +180,14 @@ class Runner:
 
         def advance_group(first: int) -> list[Run]:
             group, label = runs[first : first + size], f"{name} {first}"
-            group = self.saved.get(label, group) if self.saved else group
+            group = self.saved.get(label, group)
             while active := [
                 len(r.history) for r in group if not r.state.converged and len(r.history) < length
             ]:
                 before = sum(len(run.history) for run in group)
                 group = self.iterate(group, length - max(active))
                 tick(sum(len(run.history) for run in group) - before)
-                if self.saved:
-                    self.saved.put(label, group)
+                self.saved.put(label, group)
             return group
 
         with bar(f"EM from {len(runs)} starts" if len(runs) > 1 else "EM", None) as tick:
@@ -200,8 +196,7 @@ class Runner:
             runs = [
                 run for group in each(advance_group, range(0, len(runs), size)) for run in group
             ]
-        if self.saved:
-            self.saved.write()
+        self.saved.write()
         return sorted(runs, key=lambda run: -run.history[-1])
 
 

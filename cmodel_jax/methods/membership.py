@@ -1,6 +1,8 @@
 """Which images hold the object, judged by how their scores compare with those of clutter."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -62,15 +64,25 @@ def worth_learning(scores: np.ndarray, clutter: np.ndarray) -> Bool[np.ndarray, 
     return likely if likely.sum() >= _FEWEST_KEPT else np.ones(len(scores), bool)
 
 
-def narrowed(kinds: Bool[np.ndarray, "K I"], told: Report) -> Bool[np.ndarray, "K I"] | None:
-    """The kinds without the images that lack the object, if those are worth learning again for."""
+class Attempt[T](NamedTuple):
+    learned: T
+    scores: Float[np.ndarray, "I"]  # of all the images, by what was learned
+    clutter: Float[np.ndarray, "J"]  # and of the held-out background
+    tries: int = 1  # that it was the best of
+
+
+def learn_from_members[T](
+    learn: Callable[[np.ndarray], Attempt[T]], kinds: Bool[np.ndarray, "K I"], tested: np.ndarray
+) -> tuple[T, Report]:
+    """Learn from each kind's images, and again without those that lack the object, if many do."""
+    attempt = learn(kinds)
+    told = report(attempt.scores, tested, attempt.clutter, BACKGROUND, attempt.tries)
     fewer = kinds & (told.probabilities > 0.5)
-    return fewer if told.share < _LOW_SHARE and fewer.sum(1).min() >= _FEWEST_AGAIN else None
-
-
-def judged_again(told: Report, scores: np.ndarray, clutter: np.ndarray) -> Report:
-    """By the model that was learned from the `narrowed` images."""
-    return replace(told, probabilities=object_probabilities(scores, clutter).astype(np.float32))
+    if told.share < _LOW_SHARE and fewer.sum(1).min() >= _FEWEST_AGAIN:
+        attempt = learn(fewer)
+        probabilities = object_probabilities(attempt.scores, attempt.clutter)
+        told = replace(told, probabilities=probabilities.astype(np.float32))
+    return attempt.learned, told
 
 
 def p_value(scores: np.ndarray, clutter: np.ndarray) -> float:

@@ -15,7 +15,7 @@ from cmodel_jax.learning.selection import Strategy, refitted_together, search
 from cmodel_jax.learning.trials import Criterion, Trial, Trials
 from cmodel_jax.methods.calibration import line_after_joining, set_aside
 from cmodel_jax.methods.kinds import kinds
-from cmodel_jax.methods.membership import BACKGROUND, judged_again, narrowed, report
+from cmodel_jax.methods.membership import Attempt, learn_from_members
 from cmodel_jax.methods.shape_space import in_shape_space
 from cmodel_jax.progress import map_with_bar
 from cmodel_jax.recognizers.base import Recognizer
@@ -158,20 +158,17 @@ def learn(
             for b in best
         ]
 
-    groups = kinds(images, background, components, seed)
-    best = list(map(chosen, groups))
     unseen = [others[i] for i in checked] or others
 
-    def scored(members: list[SparseRecognizer]) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
+    def attempt(groups: np.ndarray) -> Attempt[tuple]:
+        best = list(map(chosen, groups))
+        members = assembled(best, groups.any(0) & ~held)
         own = [np.array([each.score(side) for each in members]) for side in (positives, unseen)]
-        return own, logsumexp(own[0], 0), logsumexp(own[1], 0)[: len(checked)]
+        scores, clutter = (logsumexp(side, 0) for side in own)
+        return Attempt((groups, best, own), scores, clutter[: len(checked)])
 
-    before, positive, negative = scored(assembled(best, ~held))
-    told = report(positive, tested, negative, BACKGROUND)
-    if (fewer := narrowed(groups, told)) is not None:
-        groups, best = fewer, list(map(chosen, fewer))
-        before, positive, negative = scored(assembled(best, groups.any(0) & ~held))
-        told = judged_again(told, positive, negative)
+    first_groups = kinds(images, background, components, seed)
+    (groups, best, before), told = learn_from_members(attempt, first_groups, tested)
 
     # Once they are scored, EM learns from the held-out images of the object too.
     best = [

@@ -18,6 +18,8 @@ from cmodel_jax.scenes import Scenes
 if TYPE_CHECKING:
     from cmodel_jax.model.constellation import Constellation
 
+_FEW_SCENES, _EMPTY_FOR_EACH = 20_000, 16
+
 
 def find(
     models: Sequence["Constellation"],
@@ -34,10 +36,13 @@ def find(
     parts, number = max(len(model.part_types) for model in models), ranks(scenes.sizes)
     sums = [choose_method(model, scenes, method, None, 1) for model in models]
     layouts: list[Any] = [None] * len(models)
-    # Finished scenes are emptied and not dropped, so that every round shares compiled code.
-    active = np.ones(len(scenes), bool)
+    active, source = np.ones(len(scenes), bool), np.arange(len(scenes))
     rounds: list[tuple] = []
     while not rounds or active.any():
+        # Finished scenes are emptied and only seldom dropped, so that rounds share compiled code.
+        if len(scenes) > _FEW_SCENES + _EMPTY_FOR_EACH * active.sum():
+            scenes, source = scenes[active], source[active]
+            active, layouts = active[active], [None] * len(models)
         terms = np.zeros((len(models), len(scenes)))
         best = np.full((len(models), len(scenes), parts), -1)
         centres = np.zeros((len(models), len(scenes), scenes.dims))
@@ -54,7 +59,7 @@ def find(
         rows = (best[found] + scenes.starts[found, None])[is_seen]
         points = np.full(is_seen.shape, -1)
         points[is_seen] = number[rows]
-        rounds.append((found, score[found], component[found], centres[found], points))
+        rounds.append((source[found], score[found], component[found], centres[found], points))
         keep = active[scenes.scene_index]
         keep[rows] = False
         scenes, number = scenes.where(keep), number[keep]

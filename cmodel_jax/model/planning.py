@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import equinox as eqx
@@ -145,6 +145,15 @@ def plan(
         scenes.plans[key] = _pack_all(model, own, shares, layout), tuple(map(len, shares)), layout
     batches, sizes, used = scenes.plans[key]
     return PlannedScenes(method, batches, sizes, used, model.part_types, scenes.mesh)
+
+
+def layout_for_reuse(
+    model: "Constellation", sets: Sequence[Scenes], method: Sum, reuse: int
+) -> Layout | None:
+    """One that weighs the time to compile against `reuse` runs, if each set is one exact batch."""
+    if not isinstance(method, Exact) or max(map(len, sets)) << len(model.part_types) > MAX_CELLS:
+        return None
+    return lay_out(list(map(model.renumber, sets)), model.part_types, reuse=reuse)
 
 
 def _scenewise_layout(

@@ -123,7 +123,7 @@ def warn_of_estimates(count: Any) -> None:
 def _evidence_of(
     model: "Constellation", scenes: Scenes | PlannedScenes, planned: PlannedScenes, method: Method
 ) -> Evidence:
-    found = planned.join(planned.map(_evidence, model))
+    found = planned.join(planned.map(batch_evidence, model))
     if isinstance(scenes, Scenes) and len(redo := _worth_enumerating(model, scenes, method, found)):
         for whole, part in zip(found, evidence(model, scenes[redo], "exact"), strict=True):
             whole[redo] = part
@@ -152,7 +152,7 @@ def _joined(batches: list[Any]) -> Any:
 
 
 @wide_jit
-def _evidence(model: "Constellation", method: Any, data: Data) -> Evidence:
+def batch_evidence(model: "Constellation", method: Any, data: Data) -> Evidence:
     return method.evidence(model.potentials(data), data.plan)
 
 

@@ -10,19 +10,16 @@ from scipy.linalg import orth
 from scipy.special import logsumexp
 
 from cmodel_jax.errors import require
-from cmodel_jax.inference.exact import Exact
 from cmodel_jax.inference.local.field import Field
 from cmodel_jax.inference.local.matching import claims, likeliest_count, search
 from cmodel_jax.inference.local.rotations import nearest, small_turns
 from cmodel_jax.inference.local.template import GATE, Matches, Template
-from cmodel_jax.inference.plan import MAX_CELLS
 from cmodel_jax.model import queries
 from cmodel_jax.model.attributes import clutter_fields
 from cmodel_jax.model.choice import Method, choose_method
 from cmodel_jax.model.clutter import PoissonClutter
 from cmodel_jax.model.component import as_floats
-from cmodel_jax.model.data import lay_out
-from cmodel_jax.model.planning import PlannedScenes, plan
+from cmodel_jax.model.planning import PlannedScenes, layout_for_reuse, plan
 from cmodel_jax.model.shape import NormalShape
 from cmodel_jax.scenes import Scenes
 
@@ -201,9 +198,7 @@ def instances(sought: Sought, field: Field, area: float, method: Method) -> Inst
 def _planned(model: "Constellation", scenes: Scenes, method: Method) -> PlannedScenes:
     """The sum runs once, so the time to compile it counts."""
     chosen = choose_method(model, scenes, method, None, 1)
-    is_one_batch = isinstance(chosen, Exact) and len(scenes) << len(model.part_types) <= MAX_CELLS
-    layout = lay_out([scenes], model.part_types, reuse=1) if is_one_batch else None
-    return plan(model, scenes, chosen, layout)
+    return plan(model, scenes, chosen, layout_for_reuse(model, [scenes], chosen, 1))
 
 
 def all_instances(

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -17,9 +16,8 @@ from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import Layout
 from cmodel_jax.model.planning import PlannedScenes
 from cmodel_jax.model.posed import PosedStar
-from cmodel_jax.recognizers.base import Recognizer
 from cmodel_jax.recognizers.exhaustive import ExhaustiveRecognizer
-from cmodel_jax.recognizers.records import FoundObject, Verdict, found_object, wants_more
+from cmodel_jax.recognizers.points import BATCH, Located, Look, PointRecognizer
 from cmodel_jax.scenes import Scenes
 from cmodel_jax.vision.images import WorkingImage
 from cmodel_jax.vision.patches import box_around
@@ -28,7 +26,6 @@ from cmodel_jax.vision.region_detector import RegionDetector, Sighting
 
 _STAR_SUM = Shortlist(StarSum(), 47)
 _JOINT_SUM = Shortlist(ONE_SAMPLE, 31)
-BATCH = 16  # scenes per call of the model, which is compiled once
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +62,7 @@ class Summed:
 
 
 @dataclass(frozen=True, eq=False)
-class RegionRecognizer(Recognizer):
+class RegionRecognizer(PointRecognizer):
     """Parts lie on the regions that `detector` finds, and share their scale."""
 
     detector: RegionDetector
@@ -73,25 +70,23 @@ class RegionRecognizer(Recognizer):
     exhaustive: ExhaustiveRecognizer | None  # the same star without the detector, if it is a star
     trials: tuple[tuple[tuple[str, ...], float], ...]  # operators, and their held-out loss
 
-    batch_size: ClassVar[int] = BATCH
-
     @functools.cached_property
     def _summed(self) -> Summed:
         return Summed(self.model, self.detector.count)
 
-    def _look(self, image: WorkingImage, top: int | None) -> tuple[WorkingImage, Scenes]:
+    def _look(self, image: WorkingImage, top: int | None) -> Look:
         return image, self.detector(image.pixels)
 
     def _look_in_poses(
         self, image: WorkingImage, poses: Sequence[Pose], top: int | None
-    ) -> list[Any]:
+    ) -> list[Look]:
         """Regions turn with the image, so they are found once and only described again."""
 
         @functools.cache
         def sight(zoom: float) -> Sighting:
             return self.detector.sight(Pose(0, zoom).applied(image.pixels))
 
-        def look(pose: Pose) -> tuple[WorkingImage, Scenes]:
+        def look(pose: Pose) -> Look:
             seen = sight(pose.zoom)
             canvas = Pose(pose.angle).canvas(seen.levels.shape)
             blank = np.broadcast_to(np.float32(0), canvas)
@@ -99,33 +94,18 @@ class RegionRecognizer(Recognizer):
 
         return list(map(look, poses))
 
-    def _judge(self, looks: Sequence[Any], top: int | None) -> list[Verdict]:
-        """Take the best hypothesis, remove the regions in its box, and repeat."""
-        images, scenes = map(list, zip(*looks, strict=True))
-        scores = self._scores(scenes)
-        objects: list[list[FoundObject]] = [[] for _ in scenes]
-        rest, active = scores.copy(), list(range(len(scenes)))
+    def _log_ratios(self, scenes: Sequence[Scenes]) -> Float[np.ndarray, "I 1"]:
+        return self._summed.log_ratio(Scenes.concatenate(scenes))[:, None]
 
-        def has_more(i: int) -> bool:
-            # A star needs a region for its landmark.
-            usable = scenes[i].types == 0 if self._summed.is_star else scenes[i].types >= 0
-            return bool(usable.any()) and wants_more(len(objects[i]), rest[i], top)
+    def _locate(self, looks: Sequence[Look], log_ratios: np.ndarray) -> list[Located | None]:
+        def located(look: Look, best: np.ndarray, positions: np.ndarray) -> Located | None:
+            image, scene = look
+            # A star needs a region for its landmark, and every region may be too unlike the parts.
+            if best[0] < 0 if self._summed.is_star else (best < 0).all():
+                return None
+            places = box_around(positions[best >= 0]), positions[:, :2], scene.points[:, :2]
+            corners, parts, every = map(image.to_original, places)
+            return Located(corners, parts, best >= 0, every)
 
-        while active := list(filter(has_more, active)):
-            located = self._summed.locate(Scenes.concatenate([scenes[i] for i in active]))
-            for i, best, positions in zip(active, *located, strict=True):
-                if (best < 0).all():  # every region is too unlike the parts
-                    scenes[i] = scenes[i].where(scenes[i].types < 0)
-                    continue
-                image, corners = images[i], box_around(positions[best >= 0])
-                box, points = (image.to_original(each) for each in (corners, positions[:, :2]))
-                objects[i].append(
-                    found_object(image.original_shape, rest[i], box, points, best >= 0)
-                )
-                every = scenes[i].points[:, :2]
-                scenes[i] = scenes[i].where(((every < corners[0]) | (every > corners[1])).any(1))
-            rest[active] = self._scores([scenes[i] for i in active])
-        return list(zip(scores.tolist(), objects, strict=True))
-
-    def _scores(self, scenes: list[Scenes]) -> np.ndarray:
-        return self.slope * self._summed.log_ratio(Scenes.concatenate(scenes)) + self.intercept
+        found = self._summed.locate(Scenes.concatenate([scene for _, scene in looks]))
+        return list(map(located, looks, *found, strict=True))

@@ -15,7 +15,7 @@ from cmodel_jax.inference.local.field import Field
 from cmodel_jax.inference.local.matching import claims
 from cmodel_jax.inference.local.rotations import nearest
 from cmodel_jax.inference.local.template import Template
-from cmodel_jax.learning.checkpoint import Checkpoint
+from cmodel_jax.learning.checkpoint import UNSAVED
 from cmodel_jax.learning.mixture_priors import MixturePriors
 from cmodel_jax.learning.motifs.growth import Grower, Grown
 from cmodel_jax.learning.motifs.ticks import dithered
@@ -121,8 +121,7 @@ class MotifFitter(NamedTuple):
         scenes = sites_at(template, field, matches, self.rotations).scenes
         mixture = Mixture([by_part(model, template)], share=SITE_ODDS)
         bound = _AmongFixedClutter.of(mixture, scenes, self.priors, False)
-        saved = Checkpoint(None, scenes, None)
-        runner = Runner.of(mixture, scenes, self.method, self.tol, 10, saved, bound)
+        runner = Runner.of(mixture, scenes, self.method, self.tol, 10, UNSAVED, bound)
         result = result_of(runner.finish(bound.starts([mixture]), self.max_iter))
         (own,) = result.model.components
         attributes: Any = own.attributes

@@ -12,7 +12,7 @@ from scipy.special import logsumexp
 from cmodel_jax.errors import require
 from cmodel_jax.learning.weak_priors import WEAK_PRIORS
 from cmodel_jax.methods.calibration import line_after_joining, log_odds_line
-from cmodel_jax.methods.membership import BACKGROUND, judged_again, narrowed, report
+from cmodel_jax.methods.membership import Attempt, learn_from_members
 from cmodel_jax.methods.posed.examples import Examples
 from cmodel_jax.methods.posed.refinement import refine
 from cmodel_jax.methods.posed.training import expectation_maximisation
@@ -85,15 +85,12 @@ class Recipe(NamedTuple):
             scenes = Scenes.concatenate([positive.originals, negative.originals[negative.tested]])
             return np.polyval(trained.line, trained.summed.log_ratio(scenes))
 
-        def scored(every: list[Trained]) -> list[np.ndarray]:
-            return np.split(logsumexp([*map(log_odds, every)], 0), [kinds.shape[1]])
+        def attempt(kinds: np.ndarray) -> Attempt[list[Trained]]:
+            every = list(map(best, kinds))
+            scores, clutter = np.split(logsumexp([*map(log_odds, every)], 0), [kinds.shape[1]])
+            return Attempt(every, scores, clutter, sum(len(own.trials) for own in every))
 
-        every = list(map(best, kinds))
-        (positive, negative), tries = scored(every), sum(len(own.trials) for own in every)
-        told = report(positive, examples.positive.tested, negative, BACKGROUND, tries)
-        if (fewer := narrowed(kinds, told)) is not None:
-            every = list(map(best, fewer))
-            told = judged_again(told, *scored(every))
+        every, told = learn_from_members(attempt, kinds, examples.positive.tested)
         members = [self._finished(own, max_side) for own in every]
         return replace(merge(members) if len(members) > 1 else members[0], report=told)
 

@@ -14,6 +14,7 @@ from jax import Array
 from cmodel_jax.inference.xla import wide_jit
 from cmodel_jax.model.constellation import Constellation
 from cmodel_jax.model.data import Data
+from cmodel_jax.model.queries import batch_evidence
 from cmodel_jax.model.star import StarShape
 from cmodel_jax.parallel import thread_map
 from cmodel_jax.recognizers.regions import Summed
@@ -122,7 +123,7 @@ def _gradient(
     signs = jnp.repeat(jnp.array([1, -1]), len(data.counts) // 2)
 
     def loss(change: Change) -> Array:
-        log_ratio = method.evidence(_changed(model, change).potentials(data), data.plan).log_ratio
+        log_ratio = batch_evidence(_changed(model, change), method, data).log_ratio
         return jax.nn.softplus(signs * (change.threshold - (log_ratio - line[0]) / line[1])).mean()
 
     return jax.grad(loss)(change)
