@@ -28,7 +28,7 @@ OVERFLOW = -LOG_PADDING  # the mass that a walk dropped, if it gave up
 class Policy(NamedTuple):
     """Which children a walk keeps: all whose bound reaches `floor`, or a weighted sample."""
 
-    sampling: Bool[Array, ""]
+    sampling: Bool[Array, ""] | None  # None if every walk is a sample, which compiles to less
     floor: Float[Array, ""]
     budget: Float[Array, ""]  # of vectors
     uniforms: Float[Array, "F"]
@@ -124,14 +124,10 @@ class Walk(NamedTuple):
             return self._finish(prefixes)
         children = self._children(part, prefixes, terms[part])
         listing, boost, dropped = self._keep(part, prefixes, children, policy)
-        vectors = -(-listing.length // self.lanes)
-        gave_up = ~policy.sampling & ((policy.budget <= 0) | (fan > _HOPELESS))
 
-        def visit(carry: tuple[Array, Found]) -> tuple[Array, Found]:
-            i, found = carry
-            size = -(-listing.length // vectors)
-            rank = i * size + jnp.arange(self.lanes, dtype=jnp.int32)
-            real = rank < jnp.minimum((i + 1) * size, listing.length)
+        def visit(first: Any, size: Array, policy: Policy, fan: Array) -> Found:
+            rank = first + jnp.arange(self.lanes, dtype=jnp.int32)
+            real = rank < jnp.minimum(first + size, listing.length)
             choice, lane = listing.find(jnp.where(real, rank, 0))
             extend = functools.partial(self._extend, part, prefixes, choice, lane, real)
             if self.gradient:
@@ -139,8 +135,7 @@ class Walk(NamedTuple):
             else:
                 state = extend(prefixes.state, terms[part])
             longer = self._label(part, prefixes, choice, lane, state, boost)
-            left = policy._replace(budget=policy.budget - found.spent)
-            below = self._descend(part + 1, longer, left, fan * vectors)
+            below = self._descend(part + 1, longer, policy, fan)
             if self.gradient:
                 slopes, own = pull_back(below.gradient[0])
                 rows = jnp.concatenate([own[None], below.gradient[1]])
@@ -148,13 +143,26 @@ class Walk(NamedTuple):
             if best := below.best:
                 choices = jnp.append(choice[best.lane], best.choices)
                 below = below._replace(best=Best(best.log_weight, lane[best.lane], choices))
-            return i + 1, merge(found, below)
+            return below
+
+        if policy.sampling is None:  # a sample fits in one vector
+            below = visit(0, listing.length, policy, fan)
+            return below._replace(dropped=jnp.logaddexp(dropped, below.dropped))
+
+        vectors = -(-listing.length // self.lanes)
+        gave_up = ~policy.sampling & ((policy.budget <= 0) | (fan > _HOPELESS))
+
+        def visit_next(carry: tuple[Array, Found]) -> tuple[Array, Found]:
+            i, found = carry
+            size = -(-listing.length // vectors)
+            left = policy._replace(budget=policy.budget - found.spent)
+            return i + 1, merge(found, visit(i * size, size, left, fan * vectors))
 
         start = self._nothing(part, (prefixes.state, terms[part:], patterns))
         start = start._replace(dropped=jnp.where(gave_up, OVERFLOW, dropped), spent=start.spent + 1)
         return lax.while_loop(
             lambda carry: (carry[0] < vectors) & (carry[1].dropped < OVERFLOW),
-            visit,
+            visit_next,
             (jnp.int32(0), start),
         )[1]
 
@@ -186,7 +194,7 @@ class Walk(NamedTuple):
 
         x, point = self.problem.x[part], self.problem.point[part]
         taken = prefixes.taken.get(self.problem.part_types[part])
-        return weigh(normal, list(x), list(mean[:dims]), terms, log_weight, point, taken, frame)
+        return weigh(normal, x, mean, terms, log_weight, point, taken, frame)
 
     def _keep(self, part: int, prefixes: Prefixes, children: Array, policy: Policy) -> tuple:
         """The children to keep, their boosts, and a bound on what the others lead to."""

@@ -57,8 +57,8 @@ class Normal(NamedTuple):
 @stage
 def weigh(
     normal: Normal,
-    x: list[Float[Array, "C *pairs"]],
-    mean: list[Float[Array, "*pairs lanes"]],
+    x: Float[Array, "D C *pairs"],
+    mean: Float[Array, "M *pairs lanes"],
     terms: Float[Array, "C *pairs"],
     log_weight: Float[Array, "*pairs lanes"],
     point: Int[Array, "C *pairs"],
@@ -70,10 +70,8 @@ def weigh(
     Masks are multiplied in, because XLA makes a choice between two values into a branch.
     """
     present = (point >= 0).astype(terms.dtype)[..., None]
-    x = [a[..., None] for a in x]
-    density = normal.log_density(
-        [a - b for a, b in zip(frame.view(x) if frame else x, mean, strict=True)]
-    )
+    seen = frame.view(x[..., None]) if frame else x[..., None]
+    density = normal.log_density([a - mean[d] for d, a in enumerate(seen)])
     if taken is not None:
         density += (
             functools.reduce(jnp.logical_or, [point[..., None] == t for t in taken]) * LOG_PADDING
@@ -92,8 +90,8 @@ def pair_weights(problem: Problem, anchors: Array, parts: Array) -> Float[Array,
     shared = len(set(problem.part_types)) < len(problem.part_types)
     return weigh(
         Normal.of(covs[..., None]).within(frame),
-        list(x.transpose(1, 2, 0)),
-        list(expected),
+        x.transpose(1, 2, 0),
+        expected,
         terms[parts].T,
         jnp.zeros(()),
         problem.point[parts].T,

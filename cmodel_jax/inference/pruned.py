@@ -66,7 +66,7 @@ class Search(SceneWise):
 
         def advance(now: _Progress) -> _Progress:
             policy = Policy(
-                now.sampling,
+                now.sampling if self.budget else None,
                 now.floor,
                 zero + self.budget / self.lanes,
                 uniforms[now.walks],

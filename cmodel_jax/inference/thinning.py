@@ -21,14 +21,14 @@ _REFINEMENTS = 3
 def select(
     children: Float[Array, "C lanes"],
     empty: Bool[Array, "lanes"],
-    sampling: Bool[Array, ""],
+    sampling: Bool[Array, ""] | None,
     level: Float[Array, ""],
     boost: Float[Array, "lanes"],
     guesses: tuple[Float[Array, "lanes"], Float[Array, "C"]],
     uniform: Float[Array, ""],
     count: int,
 ) -> tuple[Int[Array, "W lanes"], Float[Array, "C lanes"], Float[Array, ""]]:
-    """Keep the children that reach `level`, or sample about `count` of them.
+    """Keep the children that reach `level`, or, if `sampling` is true or None, up to `count`.
 
     Gives their mask as bits, their boosts, and at least the log sum of the others. `guesses` are
     for the lanes that have some part, and for the choices of the `empty` one. No bound holds for
@@ -44,7 +44,7 @@ def select(
         kept, boosts = _sample(promise, forced, count, uniform)
         return kept, boosts, fold(jnp.maximum, children + kept * LOG_PADDING).max()
 
-    kept, boosts, level = lax.cond(sampling, draw, prune)
+    kept, boosts, level = draw() if sampling is None else lax.cond(sampling, draw, prune)
     others = stage(lambda w, kept, level: exp(w - level + kept * LOG_PADDING))(
         children, kept, level
     )
@@ -107,9 +107,7 @@ class Listing(NamedTuple):
 
     def find(self, rank: Int[Array, "n"]) -> tuple[Int[Array, "n"], Int[Array, "n"]]:
         """The choice and the lane of the entries with these ranks."""
-        index = stage(
-            lambda ends, rank: jnp.searchsorted(ends, rank, "right", method="scan_unrolled")
-        )(self.ends, rank).astype(jnp.int32)
+        index = _first_above(self.ends, rank)
         word = take(self.words, index)
         from_top = (take(self.ends, index) - rank).astype(jnp.uint32)
         bit = jnp.zeros_like(word)
@@ -120,3 +118,13 @@ class Listing(NamedTuple):
             lax.rem(index, jnp.int32(self.shape[0])),
         )
         return place * self.shape[1] + bit.astype(jnp.int32), lane
+
+
+@stage
+def _first_above(ends: Int[Array, "N"], rank: Int[Array, "n"]) -> Int[Array, "n"]:
+    """By bisection, with a quarter of the loops that `jnp.searchsorted` compiles."""
+    index = jnp.zeros_like(rank)
+    for power in reversed(range((len(ends) - 1).bit_length())):
+        probe = jnp.minimum(index + 2**power, len(ends)) - 1
+        index += (take(ends, probe) <= rank) * jnp.int32(2**power)
+    return jnp.minimum(index, len(ends) - 1)

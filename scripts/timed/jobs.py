@@ -149,8 +149,13 @@ JOBS = {
         f"detect-{method}": Job(functools.partial(detect, method), "images", 1, usual)
         for method, usual in zip(OPTIONS, (1000, 100, 100, 100), strict=True)
     },
-    "one-size": Job(functools.partial(detect, "dense"), "images", 200, 200),
-    "many-sizes": Job(functools.partial(detect, "dense", varied=True), "images", 200, 200),
+    **{
+        f"{name}-{method}": Job(
+            functools.partial(detect, method, varied=varied), "images", 200, 200
+        )
+        for method in OPTIONS
+        for name, varied in (("one-size", False), ("many-sizes", True))
+    },
     "masks": Job(masks, "images", 1, 50),
     "evaluate": Job(evaluate, "images", 20, 200),
     "discover": Job(discover, "images", 60, 120),

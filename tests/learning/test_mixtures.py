@@ -131,7 +131,11 @@ def test_each_component_chooses_its_own_parts():
     assert score > 0.8
 
 
-def test_several_objects_in_a_scene_are_found_once_each():
+@pytest.mark.parametrize("drops_finished_scenes", [False, True])
+def test_several_objects_in_a_scene_are_found_once_each(drops_finished_scenes, monkeypatch):
+    if drops_finished_scenes:
+        monkeypatch.setattr("cmodel_jax.model.finding._FEW_SCENES", 0)
+        monkeypatch.setattr("cmodel_jax.model.finding._EMPTY_FOR_EACH", 1)
     mixture = cm.Mixture([constellation(mean, clutter=(1, 1, 1)) for mean in MEANS[:2]])
     placed = [[], [(0, (10, 10))], [(1, (30, 12)), (0, (8, 30)), (0, (35, 35))]]
     stray = [[45.0, 3.0], [2.0, 47.0]]

@@ -42,7 +42,7 @@ class Field:
 
     @cached_property
     def tree(self) -> KDTree:
-        return _tree(self.points)
+        return quick_tree(self.points)
 
     @cached_property
     def intensities(self) -> Float[np.ndarray, "T"]:
@@ -57,18 +57,22 @@ class Field:
         return self.points[:: 1 + len(self.points) // _PROBES]
 
     def of_type(self, kind: int) -> tuple[Int[np.ndarray, "n"], KDTree]:
+        rows, tree = self._with_none(kind)
+        return rows[:-1], tree
+
+    def _with_none(self, kind: int) -> tuple[Int[np.ndarray, "n+1"], KDTree]:
         if kind not in self._trees:
             rows = np.flatnonzero(self.types == kind)
-            self._trees[kind] = rows, _tree(self.points[rows])
+            self._trees[kind] = np.append(rows, -1), quick_tree(self.points[rows])
         return self._trees[kind]
 
     def nearest(
         self, kind: int, places: np.ndarray, within: float, count: int = 1
     ) -> tuple[Float[np.ndarray, "M count"], Int[np.ndarray, "M count"]]:
         """The distances and rows of points of a type. Where there is none: infinity and -1."""
-        rows, tree = self.of_type(kind)
+        rows, tree = self._with_none(kind)
         distances, found = tree.query(places, range(1, count + 1), distance_upper_bound=within)
-        return distances, np.append(rows, -1)[found]
+        return distances, rows[found]
 
     def pairs(self, first: int, second: int, low: float, high: float) -> Int[np.ndarray, "2 M"]:
         """Points of two types that lie from `low` to `high` apart, in order of the first."""
@@ -103,5 +107,5 @@ class Field:
         return float(max(excess, 0) / (expected + 1e-30))
 
 
-def _tree(points: np.ndarray) -> KDTree:
+def quick_tree(points: np.ndarray) -> KDTree:
     return KDTree(points, balanced_tree=False, compact_nodes=False)

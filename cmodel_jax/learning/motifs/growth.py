@@ -13,6 +13,7 @@ from cmodel_jax.inference.local.matching import FLOOR, claims, exclusive, likeli
 from cmodel_jax.inference.local.template import Matches, Template
 from cmodel_jax.learning.motifs.peaks import JITTER, Histogram, excess
 from cmodel_jax.learning.motifs.seeds import Seed, find_seeds, seed_reaches
+from cmodel_jax.learning.motifs.tuples import Tuples
 from cmodel_jax.parallel import thread_map
 
 MAX_PARTS = 48  # that are chosen from the data
@@ -84,7 +85,7 @@ class Grower(NamedTuple):
             return self._improved(planted) if grown is planted else grown
 
         for reach in seed_reaches(own, self.reach, size):
-            seeds = find_seeds(own, reach, size, self.rotates, self.quota, rng)
+            seeds = find_seeds(Tuples(own, reach, size, self.rotates, self.quota), rng)
             jobs = list(zip(seeds, rng.spawn(len(seeds)), strict=True))
             for first in range(0, len(jobs), _BATCH):
                 yield list(thread_map(sprouted, jobs[first : first + _BATCH], alone=0))

@@ -11,7 +11,7 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # of Fibonacci hashing
 class Histogram:
     """Over whole-number labels and cells of coordinates. Cells are hashed, so few are stored."""
 
-    def __init__(self, width: float, items: int, rng: np.random.Generator) -> None:
+    def __init__(self, width: float, items: float, rng: np.random.Generator) -> None:
         self.width, self.shift = width, rng.random()
         self.bits = int(np.clip(np.log2(items + 1) + 2, 10, 22))
 

@@ -1,6 +1,6 @@
 """Pairs of points whose offset recurs or, if motifs may turn, triangles whose sides do."""
 
-from collections import Counter
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -9,21 +9,28 @@ from jaxtyping import Float, Int
 from cmodel_jax.errors import require
 from cmodel_jax.inference.local.field import Field
 from cmodel_jax.learning.motifs.peaks import JITTER, Histogram, excess
+from cmodel_jax.learning.motifs.tuples import Batch, Tuples
 from cmodel_jax.parallel import thread_map
-from cmodel_jax.ragged import pairs_of
 
 # By the size of a seed: the neighbours of a point that are tried first, and the least and the most
 # that are tried next. Between those two, the number is set by a budget of tuples.
 _NEIGHBOURS, _BUDGETS = {2: (64, 64, 512), 3: (4, 12, 96)}, {2: 3e7, 3: 1.5e7}
-_MOST_TUPLES, _MOST_PAIRS = 4_000_000, 20_000_000  # beyond those in proportion to the points
+_MOST_PAIRS = 20_000_000  # beyond those in proportion to the points
 _CELLS = 10, 25, 70  # across the reach
 _SEEDS = 8  # at each resolution
+_MEMBERS = 300  # of a cell, from which its seed is chosen
 
 
 class Seed(NamedTuple):
     types: Int[np.ndarray, "m"]
     points: Float[np.ndarray, "m D"]
     std: float
+
+
+class _Cell(NamedTuple):
+    histogram: Histogram
+    slot: int
+    size: int
 
 
 def seed_reaches(field: Field, reach: float, size: int) -> list[float]:
@@ -40,78 +47,52 @@ def seed_reaches(field: Field, reach: float, size: int) -> list[float]:
     return reaches
 
 
-def find_seeds(
-    field: Field,
-    reach: float,
-    size: int,
-    turns: bool,
-    quota: Counter | None,
-    rng: np.random.Generator,
-) -> list[Seed]:
-    """Of `size` points each, the likeliest first. `quota` limits how many are of each type."""
-    rows, coordinates = _tuples(field, reach, size, turns, quota)
-    labels = list(field.types[rows.T])
+def find_seeds(tuples: Tuples, rng: np.random.Generator) -> list[Seed]:
+    """The likeliest first. The resolutions take turns, since bursts can fill the coarse ones."""
+    field, items = tuples.field, tuples.rough_count
+    histograms = [Histogram(tuples.reach / cells, items, rng) for cells in _CELLS]
 
-    def at_resolution(job: tuple[int, np.random.Generator]) -> list[tuple[float, Seed]]:
-        width, own = reach / job[0], job[1]
-        histogram = Histogram(width, len(rows), own)
-        shaken = field.moved(own.uniform(-1, 1, field.points.shape) * JITTER * width / np.sqrt(2))
-        others, theirs = _tuples(shaken, reach, size, turns, quota)
-        slots = histogram.slots(labels, coordinates)
-        chance = histogram.counts(histogram.slots(list(field.types[others.T]), theirs))
-        strength = excess(histogram.counts(slots), [chance])
+    def counted(job: tuple[list[Histogram], np.ndarray | float]) -> np.ndarray:
+        own, shift = job
+        counts = np.zeros((len(own), 2 ** own[0].bits), np.int32)
+        for batch in tuples.batches(shift):
+            for row, histogram in zip(counts, own, strict=True):
+                np.add.at(row, _slots(histogram, field, batch), np.int32(1))
+        return counts
+
+    shakes = (
+        ([own], rng.uniform(-1, 1, field.points.shape) * JITTER * own.width / np.sqrt(2))
+        for own in histograms
+    )
+    counts, *chance = thread_map(counted, [(histograms, 0.0), *shakes], alone=0)
+    cells = []
+    for histogram, own, (shaken,) in zip(histograms, counts, chance, strict=True):
+        strength = excess(own, [shaken])
         best = np.argpartition(-strength, _SEEDS)[:_SEEDS]
-        found = []
-        for slot in best[np.argsort(-strength[best])]:
-            if len(members := np.flatnonzero(slots == slot)):
-                gaps = np.abs(coordinates[members] - np.median(coordinates[members], 0)).sum(1)
-                central = rows[members[gaps.argmin()]]
-                seed = Seed(field.types[central], field.points[central], width / 3)
-                found.append((strength[slot], seed))
-        return found
-
-    jobs = zip(_CELLS, rng.spawn(len(_CELLS)), strict=True)
-    # The resolutions take turns, since bursts can fill the coarse ones.
-    ranked = [
-        (rank, -strength, seed)
-        for own in thread_map(at_resolution, jobs, alone=0)
-        for rank, (strength, seed) in enumerate(own)
-    ]
-    return [seed for *_, seed in sorted(ranked, key=lambda each: each[:2])]
+        for rank, slot in enumerate(best[np.argsort(-strength[best])]):
+            cells.append(((rank, -strength[slot]), _Cell(histogram, slot, own[slot])))
+    return _typical(tuples, [cell for _, cell in sorted(cells, key=itemgetter(0)) if cell.size])
 
 
-def _tuples(
-    field: Field, reach: float, size: int, turns: bool, quota: Counter | None
-) -> tuple[Int[np.ndarray, "M size"], np.ndarray]:
-    """Their rows in a standard order, and the coordinates that a motif would keep."""
-    points, types = field.points, field.types
-    rows = field.tree.query_pairs(reach, output_type="ndarray")
-    if size == 3:
-        rows = rows[np.argsort(rows[:, 0], kind="stable")]
-        one, other = pairs_of(rows[:, 0], rows[:, 0], _MOST_TUPLES + 100 * len(points))
-        one, other = one[one < other], other[one < other]
-        rows = np.column_stack([rows[one], rows[other, 1]])
-        rows = rows[_lengths(points, rows[:, 1], rows[:, 2]) <= reach]
-        sides = np.column_stack(
-            [_lengths(points, rows[:, k - 1], rows[:, k - 2]) for k in range(3)]
-        )
-        order = np.argsort(types[rows] + sides / (2 * reach))
-        rows, coordinates = (np.take_along_axis(a, order, 1) for a in (rows, sides))
-    else:
-        offsets, rise = points[rows[:, 1]] - points[rows[:, 0]], np.diff(types[rows])[:, 0]
-        swap = np.where(rise == 0, offsets[:, 0], rise)[:, None] < 0
-        rows, coordinates = np.where(swap, rows[:, ::-1], rows), np.where(swap, -offsets, offsets)
-        coordinates = np.linalg.norm(offsets, axis=1, keepdims=True) if turns else coordinates
-    kinds = types[rows]
-    if quota:
-        most = np.array([quota[t] for t in range(field.scenes.n_types)])
-        keep = ((kinds[:, :, None] == kinds[:, None]).sum(2) <= most[kinds]).all(1)
-    else:
-        # A neuron's own rhythm, or a molecule's blinking, would hide what types do together.
-        keep = (kinds[:, 0] != kinds[:, -1]) | (types == types[0]).all()
-    return rows[keep], coordinates[keep]
+def _typical(tuples: Tuples, cells: list[_Cell]) -> list[Seed]:
+    """The most central of each cell's first members."""
+    field, members = tuples.field, {cell: list[tuple]() for cell in cells}
+    for batch in tuples.batches():
+        short = [cell for cell in cells if len(members[cell]) < min(cell.size, _MEMBERS)]
+        if not short:
+            break
+        slots = {own: _slots(own, field, batch) for own in {cell.histogram for cell in short}}
+        for cell in short:
+            some = np.flatnonzero(slots[cell.histogram] == cell.slot)[:_MEMBERS]
+            members[cell] += zip(batch[0][some], batch[1][some], strict=True)
+
+    def seed(cell: _Cell) -> Seed:
+        rows, coordinates = map(np.array, zip(*members[cell], strict=True))
+        central = rows[np.abs(coordinates - np.median(coordinates, 0)).sum(1).argmin()]
+        return Seed(field.types[central], field.points[central], cell.histogram.width / 3)
+
+    return list(map(seed, cells))
 
 
-def _lengths(points: np.ndarray, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    offsets = points.take(first, 0) - points.take(second, 0)
-    return np.sqrt(np.einsum("md,md->m", offsets, offsets))
+def _slots(histogram: Histogram, field: Field, batch: Batch) -> Int[np.ndarray, "M"]:
+    return histogram.slots(list(field.types[batch[0].T]), batch[1])

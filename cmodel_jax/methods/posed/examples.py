@@ -139,7 +139,8 @@ def _side(
                 Image.fromarray(image).resize((width, height), Image.Resampling.BICUBIC)
             )
         seen = detector.sight(image[:, ::-1] if may_mirror and copy[i] % 2 else image)
-        return Scenes.concatenate([detector.describe(seen, turn) for turn in (0, tilts[i])])
+        both = Scenes.concatenate([detector.describe(seen, turn) for turn in (0, tilts[i])])
+        return replace(both, attributes=np.float32(both.attributes))  # they are most of the memory
 
     with threadpool_limits(1):  # the images keep the cores busy
         every = Scenes.concatenate(map_with_bar("Regions", scenes, range(count)))
