@@ -61,7 +61,7 @@ def one_image(image: Any) -> Source:
     return sources[0]
 
 
-def evenly(sources: Sequence[Source], most: int) -> list[Source]:
+def evenly[T](sources: Sequence[T], most: int) -> list[T]:
     """Up to so many, from the first to the last."""
     chosen = np.linspace(0, len(sources) - 1, min(most, len(sources)), dtype=int)
     return [sources[i] for i in chosen]

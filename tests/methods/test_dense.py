@@ -1,5 +1,7 @@
 """The dense method's options. tests/test_recognizer.py covers its defaults."""
 
+import functools
+
 import numpy as np
 import numpyro.distributions as dist
 import pytest
@@ -24,6 +26,15 @@ def test_two_views_are_found_without_a_background_set():
     assert components in ([0] * 4 + [1] * 4, [1] * 4 + [0] * 4)
     assert len(records[0]["objects"][0]["parts"]) == 20
     assert (recognizer.score(scenes(rng, 8, None)) < 0).all()
+
+
+def test_against_a_dull_background_another_bold_thing_is_not_the_object():
+    rng = np.random.default_rng(0)
+    dull = functools.partial(scenes, rng, dull=True)
+    recognizer = cm.learn(dull(24), dull(24, None))
+    assert recognizer.report.learned
+    assert (recognizer.score(dull(10)) > 0).all()
+    assert (recognizer.score(dull(10, OTHER)) < 0).all()
 
 
 def test_own_features_and_priors(tmp_path):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
+from scipy.ndimage import gaussian_gradient_magnitude
 
 from cmodel_jax.errors import require
 from cmodel_jax.methods.calibration import NONE_HELD_OUT, hold_out, one_of_each
@@ -18,7 +19,7 @@ from cmodel_jax.vision.dinov2 import Dinov2
 from cmodel_jax.vision.duplicates import duplicate_groups
 from cmodel_jax.vision.features import Features, OwnFeatures
 from cmodel_jax.vision.gradients import Gradients
-from cmodel_jax.vision.images import Source, read_image
+from cmodel_jax.vision.images import Source, evenly, read_image
 from cmodel_jax.vision.pyramid import Pyramid
 
 SMALLEST_SIDE = 16
@@ -26,6 +27,7 @@ SMALLEST_SIDE = 16
 _FEWEST_NEGATIVES = 10  # with fewer, collages stand in for them
 _COLLAGES = 30, 150  # the fewest and the most that are made at a time
 _TWINS = 60
+_MEASURED, _EDGES, _DULLER = 40, 0.995, 1.3  # images, a quantile of their gradients, and a ratio
 
 
 class Sets(NamedTuple):
@@ -37,6 +39,7 @@ class Sets(NamedTuple):
     checked: list[Pyramid]  # and to calibrate on
     chance: list[Pyramid]  # one of each shot among those, or twins upside down
     against: str  # which of those
+    has_collages: bool  # as clutter, for want of a background that is hard to tell apart
 
     @classmethod
     def of(
@@ -46,9 +49,8 @@ class Sets(NamedTuple):
         held = hold_out(groups, rng)
         seen, unseen = _split(positives, held)
         negatives = [each for each in negatives if not _is_blank(each)]
-        if len(negatives) < _FEWEST_NEGATIVES:
-            made, checked = (_collages(some, None, rng) for some in (seen, unseen))
-            plain, against = negatives + made, TWINS
+        if is_scarce := len(negatives) < _FEWEST_NEGATIVES:
+            plain, checked, against = negatives, [], TWINS
             chance = [positives[i].upside_down() for i in np.argsort(~held)[:_TWINS]]
         else:
             alike = duplicate_groups([each.image for each in negatives])
@@ -58,18 +60,23 @@ class Sets(NamedTuple):
             against = BACKGROUND
         if unseen is seen or checked is plain:
             warnings.warn(NONE_HELD_OUT, stacklevel=4)
+        tested = one_of_each(groups, held & (checked is not plain))
+        if has_collages := is_scarce or _is_duller(negatives, positives):
+            plain, checked = (
+                plain + _collages(seen, None, rng),
+                checked + _collages(unseen, None, rng),
+            )
         distinct = one_of_each(groups, ~held)
         growing = [positives[i] for i in distinct] if len(distinct) >= 6 else seen
-        tested = one_of_each(groups, held & (checked is not plain))
-        return cls(held, seen, growing, tested, plain, checked, chance, against)
+        return cls(held, seen, growing, tested, plain, checked, chance, against, has_collages)
 
     @property
     def blank(self) -> Pyramid:
         return Pyramid(np.zeros(self.seen[0].shape), self.seen[0].features)
 
     def negatives(self, survey: Survey, rng: np.random.Generator) -> list[Pyramid]:
-        """Without real clutter, these include the images with what the survey found buried."""
-        if self.against == BACKGROUND:
+        """With collages, these include the images with what the survey found buried."""
+        if not self.has_collages:
             return [*self.plain, self.blank]
         boxes = dict(zip(survey.images, (hit.corners for hit in survey.hits), strict=True))
         return [*self.plain, self.blank, *_collages(self.seen, [*map(boxes.get, self.seen)], rng)]
@@ -116,6 +123,17 @@ def _collages(images: list[Pyramid], boxes: list | None, rng: np.random.Generato
     chosen = np.resize(rng.permutation(len(images)), np.clip(len(images), *_COLLAGES))
     made = (collage(images[i].image, rng, boxes[i] if boxes else None) for i in chosen)
     return [Pyramid(pixels, images[0].features) for pixels in made]
+
+
+def _is_duller(negatives: list[Pyramid], positives: list[Pyramid]) -> bool:
+    """Whether any strong edge would tell them apart, so that refinement would learn no more."""
+
+    def strong_edges(images: list[Pyramid]) -> list[float]:
+        pixels = (np.asarray(each.image, np.float32) for each in evenly(images, _MEASURED))
+        return [np.quantile(gaussian_gradient_magnitude(each, 1), _EDGES) for each in pixels]
+
+    usual, boldest = np.median(strong_edges(positives)), np.quantile(strong_edges(negatives), 0.9)
+    return bool(usual > _DULLER * boldest)
 
 
 def _is_blank(image: Pyramid) -> bool:
