@@ -45,7 +45,7 @@ class SparseRecognizer(PointRecognizer):
         return eqx.tree_at(lambda model: model.presence, self.model, JointPresence(table))
 
     def _log_ratios(self, scenes: Sequence[Scenes]) -> Float[np.ndarray, "I scales"]:
-        filled = Scenes.concatenate([*scenes, *scenes[:1] * (BATCH - len(scenes))])
+        filled = Scenes.concatenate([*scenes, *[scenes[0]] * (BATCH - len(scenes))])
         log_ratio = self.model.log_ratio(self.model.plan(filled, layout=self._layout))
         return np.array(log_ratio, float).reshape(BATCH, -1)[: len(scenes)]
 

@@ -20,3 +20,12 @@ def test_slabs_list_every_near_tuple_once(size, monkeypatch):
     assert sorted(tuple(sorted(row)) for rows, _ in batches for row in rows) == [
         own for own in every if near[np.ix_(own, own)].all()
     ]
+
+
+def test_a_thin_sheet_is_cut_across_its_length(monkeypatch):
+    sizes, tree = [], tuples.quick_tree
+    monkeypatch.setattr(tuples, "quick_tree", lambda slab: sizes.append(len(slab)) or tree(slab))
+    points = np.random.default_rng(0).uniform(0, (1, 5000), (20_000, 2))
+    field = Field.of(cm.Scenes.from_points([points], [np.zeros(20_000, int)], (1, 5000)))
+    assert len(list(tuples.Tuples(field, 2.0, 2, False, None).batches())) == 4
+    assert sum(sizes) < 20_100

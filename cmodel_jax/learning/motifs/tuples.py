@@ -34,19 +34,29 @@ class Tuples(NamedTuple):
     def batches(self, shift: np.ndarray | float = 0.0) -> Iterator[Batch]:
         """Once the points are moved by `shift`. A tuple is in the slab of its first point."""
         points, types = self.field.points + shift, self.field.types
-        order = np.argsort(points[:, 0], kind="stable")
-        along, is_one_type = points[order, 0], np.ptp(types) == 0
+        along = points[:, self._longest_axis()]
+        order = np.argsort(along, kind="stable")
+        along, is_one_type = along[order], np.ptp(types) == 0
         step = max(_SLAB_POINTS, len(points) // _MOST_SLABS)
+        budget = _MOST_TRIANGLES + 100 * len(points)
         for first in range(0, len(points), step):
             end = np.searchsorted(along, along[first : first + step][-1] + self.reach, "right")
             slab = order[first:end]
             rows = quick_tree(points[slab]).query_pairs(self.reach, output_type="ndarray")
             if end > first + step:
                 rows = rows[rows[:, 0] < step]
-            listed = self._triangles if self.size == 3 else self._pairs
-            rows, coordinates = listed(points[slab], types[slab], rows)
+            if self.size == 3:
+                most, budget = budget, budget - (np.bincount(rows[:, 0]) ** 2).sum()
+                rows, coordinates = self._triangles(points[slab], types[slab], rows, most)
+            else:
+                rows, coordinates = self._pairs(points[slab], types[slab], rows)
             keep = np.flatnonzero(self._is_wanted(types[slab][rows], is_one_type))
             yield slab[rows.take(keep, 0)], coordinates.take(keep, 0)
+
+    def _longest_axis(self) -> int:
+        """That along which the fewest points lie within reach, so that slabs overlap least."""
+        ranked = np.sort(self.field.probes, 0).T
+        return int(np.argmin([np.searchsorted(own, own + self.reach).sum() for own in ranked]))
 
     def _pairs(self, points: np.ndarray, types: np.ndarray, rows: np.ndarray) -> Batch:
         offsets = points.take(rows[:, 1], 0) - points.take(rows[:, 0], 0)
@@ -57,9 +67,10 @@ class Tuples(NamedTuple):
             return rows, np.linalg.norm(offsets, axis=1, keepdims=True)
         return rows, np.where(swap, -offsets, offsets)
 
-    def _triangles(self, points: np.ndarray, types: np.ndarray, rows: np.ndarray) -> Batch:
+    def _triangles(
+        self, points: np.ndarray, types: np.ndarray, rows: np.ndarray, most: int
+    ) -> Batch:
         rows = rows[np.argsort(rows[:, 0], kind="stable")]
-        most = (_MOST_TRIANGLES / len(self.field.points) + 100) * len(points)
         one, other = pairs_of(rows[:, 0], rows[:, 0], most)
         one, other = one[one < other], other[one < other]
         rows = np.column_stack([rows[one], rows[other, 1]])

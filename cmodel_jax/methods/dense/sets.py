@@ -50,7 +50,7 @@ class Sets(NamedTuple):
         seen, unseen = _split(positives, held)
         negatives = [each for each in negatives if not _is_blank(each)]
         if is_scarce := len(negatives) < _FEWEST_NEGATIVES:
-            plain, checked, against = negatives, [], TWINS
+            plain, checked, against = negatives, list[Pyramid](), TWINS
             chance = [positives[i].upside_down() for i in np.argsort(~held)[:_TWINS]]
         else:
             alike = duplicate_groups([each.image for each in negatives])
