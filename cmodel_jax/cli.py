@@ -260,7 +260,7 @@ def main() -> None:
     atexit.register(gc.freeze)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cmodel_jax")
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     # Pillow warns of odd metadata and large images, and JAX of a cache that it cannot use.
     warnings.filterwarnings("ignore", module="PIL|jax._src.compiler")
     try:

@@ -28,7 +28,7 @@ CMODEL = "-m", "cmodel_jax"
 
 def run(*arguments: Any, cache: Path | None = None) -> tuple[float, float, str]:
     """Seconds, peak GB and the output of Python with these arguments."""
-    environment = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
+    environment = {k: v for k, v in os.environ.items() if not ("JAX" in k and "CACHE" in k)}
     environment |= {"JAX_COMPILATION_CACHE_DIR": str(cache)} if cache else {}
     start, command = time.perf_counter(), [sys.executable, *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
@@ -72,12 +72,13 @@ def row(root: Path, name: str, size: int, modes: list[str]) -> str:
 
 def start(root: Path) -> None:
     """The best of five, in turns."""
-    detect = in_child(root, "detect-dense", 1, 0)[0]["command"]
-    ways = ("-c", ONE_OPERATION), (*CMODEL, "--help"), (*CMODEL, *detect)
+    detects = (in_child(root, f"detect-{method}", 1, 0)[0]["command"] for method in jobs.OPTIONS)
+    ways = ("-c", ONE_OPERATION), (*CMODEL, "--help"), *((*CMODEL, *own) for own in detects)
     turns = [[run(*way, cache=root / "cache")[0] for way in ways] for _ in range(6)]
-    jax, helped, detected = map(min, zip(*turns[1:], strict=True))
+    jax, helped, *detected = map(min, zip(*turns[1:], strict=True))
     print(f"Python and one JAX operation {jax:.2f} s; cmodel --help {helped:.2f} s")
-    print(f"a second cmodel detect {detected:.2f} s, which is {detected / jax:.1f} times the first")
+    for method, own in zip(jobs.OPTIONS, detected, strict=True):
+        print(f"a second detect by {method} {own:.2f} s, or {own / jax:.1f} times the first")
 
 
 def main() -> None:

@@ -119,10 +119,17 @@ class SceneWise(eqx.Module):
         return Evidence(value, *lax.stop_gradient((lower, upper, certified | ~real, error)))
 
     def best(self, potentials: Potentials, plan: Choices) -> Int[Array, "I F"]:
+        return self.ratio_and_best(potentials, plan)[1]
+
+    def ratio_and_best(
+        self, potentials: Potentials, plan: Choices, handicap: float = 0.0
+    ) -> tuple[Float[Array, "I"], Int[Array, "I F"]]:
+        """Both from one sum. To be the best, the empty hypothesis must lead by `handicap`."""
         problems, empty = _problems(potentials, plan)
-        choices = _each(functools.partial(self.solve, best=True), problems, plan.scenes).best
-        best = jnp.take_along_axis(plan.point, choices[..., None], 2)[..., 0]
-        return jnp.where((potentials.log_weight(best) > empty)[:, None], best, -1)
+        found = _each(functools.partial(self.solve, best=True), problems, plan.scenes)
+        best = jnp.take_along_axis(plan.point, found.best[..., None], 2)[..., 0]
+        best = jnp.where((potentials.log_weight(best) > empty - handicap)[:, None], best, -1)
+        return jnp.logaddexp(empty, potentials.placement + found.total), best
 
 
 def _problems(potentials: Potentials, plan: Choices) -> tuple[Problem, Float[Array, "I"]]:

@@ -26,16 +26,16 @@ class Shortlist(eqx.Module):
             raise InputError("a shortlist's count must be positive")
 
     def evidence(self, potentials: Potentials, plan: Choices) -> Evidence:
-        short = self._shorten(potentials, plan)
+        short = self.shorten(potentials, plan)
         found = self.inner.evidence(potentials, short)
         whole = (short.point >= 0).sum((1, 2)) == (plan.point >= 0).sum((1, 2))
         upper = jnp.where(whole, found.upper, jnp.inf)
         return found._replace(upper=upper, certified=found.certified & whole)
 
     def best(self, potentials: Potentials, plan: Choices) -> Int[Array, "I F"]:
-        return self.inner.best(potentials, self._shorten(potentials, plan))
+        return self.inner.best(potentials, self.shorten(potentials, plan))
 
-    def _shorten(self, potentials: Potentials, plan: Choices) -> Choices:
+    def shorten(self, potentials: Potentials, plan: Choices) -> Choices:
         if (width := choice_width(self.count)) >= plan.point.shape[2]:
             return plan
         parts = jnp.arange(len(potentials.unary))[:, None]

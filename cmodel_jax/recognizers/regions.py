@@ -2,18 +2,19 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float
 
 from cmodel_jax.inference.pruned import ONE_SAMPLE
 from cmodel_jax.inference.scenewise import choice_width
 from cmodel_jax.inference.shortlist import Shortlist
 from cmodel_jax.inference.star import StarSum
-from cmodel_jax.model import queries
+from cmodel_jax.inference.xla import wide_jit
 from cmodel_jax.model.constellation import Constellation
-from cmodel_jax.model.data import Layout
+from cmodel_jax.model.data import Data, Layout
 from cmodel_jax.model.planning import PlannedScenes
 from cmodel_jax.model.posed import PosedStar
 from cmodel_jax.recognizers.exhaustive import ExhaustiveRecognizer
@@ -26,6 +27,7 @@ from cmodel_jax.vision.region_detector import RegionDetector, Sighting
 
 _STAR_SUM = Shortlist(StarSum(), 47)
 _JOINT_SUM = Shortlist(ONE_SAMPLE, 31)
+_HOPELESS = 92.0  # a hypothesis whose log weight is so far below that of none is no object
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,13 +54,22 @@ class Summed:
         return self.model.plan(scenes, self.method, self.layout)
 
     def log_ratio(self, scenes: Scenes) -> Float[np.ndarray, "I"]:
-        return np.array(self.model.evidence(self.plan(scenes)).log_ratio, float)
+        return self.solve(scenes)[0].astype(float)
 
-    def locate(self, scenes: Scenes) -> tuple[Int[np.ndarray, "I F"], Float[np.ndarray, "I F D"]]:
-        """The best hypothesis that has some part, unless all are hopeless."""
-        # In so small an area, even a poor hypothesis outweighs the one with no part.
-        extent = scenes.extent * np.where(np.arange(scenes.dims) < 2, 1e-20, 1)
-        return queries.locate(self.model, scenes, self.plan(replace(scenes, extent=extent)))
+    def solve(self, scenes: Scenes) -> tuple[Float[np.ndarray, "I"], Float[np.ndarray, "I F D"]]:
+        """log R, and the points of the best hypothesis, with NaN for a missing part."""
+        planned = self.plan(scenes)
+        return planned.join(planned.map(_solve, self.model))
+
+
+@wide_jit
+def _solve(model: Constellation, method: Shortlist, data: Data) -> tuple[Array, Array]:
+    """One program gives both, since it takes far longer to compile or load than to run."""
+    potentials = model.potentials(data)
+    plan = method.shorten(potentials, data.plan)  # type: ignore[arg-type]
+    log_ratio, best = method.inner.ratio_and_best(potentials, plan, _HOPELESS)
+    points = data.points[best] + data.centres[:, None]
+    return log_ratio, jnp.where(best[..., None] >= 0, points, jnp.nan)
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,14 +109,14 @@ class RegionRecognizer(PointRecognizer):
         return self._summed.log_ratio(Scenes.concatenate(scenes))[:, None]
 
     def _locate(self, looks: Sequence[Look], log_ratios: np.ndarray) -> list[Located | None]:
-        def located(look: Look, best: np.ndarray, positions: np.ndarray) -> Located | None:
-            image, scene = look
+        def located(look: Look, parts: np.ndarray) -> Located | None:
+            (image, scene), present = look, ~np.isnan(parts[:, 0])
             # A star needs a region for its landmark, and every region may be too unlike the parts.
-            if best[0] < 0 if self._summed.is_star else (best < 0).all():
+            if not (present[0] if self._summed.is_star else present.any()):
                 return None
-            places = box_around(positions[best >= 0]), positions[:, :2], scene.points[:, :2]
+            places = box_around(parts[present]), parts[:, :2], scene.points[:, :2]
             corners, parts, every = map(image.to_original, places)
-            return Located(corners, parts, best >= 0, every)
+            return Located(corners, parts, present, every)
 
-        found = self._summed.locate(Scenes.concatenate([scene for _, scene in looks]))
-        return list(map(located, looks, *found, strict=True))
+        _, parts = self._summed.solve(Scenes.concatenate([scene for _, scene in looks]))
+        return list(map(located, looks, parts.astype(float), strict=True))

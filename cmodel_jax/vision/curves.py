@@ -2,7 +2,7 @@
 
 import numpy as np
 from scipy import ndimage
-from skimage.feature import canny
+from skimage import feature
 
 from cmodel_jax.vision.regions import LEAST_RADIUS, Regions, shrunk_copies, strongest
 
@@ -19,7 +19,7 @@ def curves(image: np.ndarray, count: int = 150) -> Regions:
     """
     found = []
     for copy, pitch in shrunk_copies(image, LEAST_RADIUS / _RADII[0], 2, 4 * _RADII[0]):
-        edges = canny(copy, _SIGMA, 0.04, 0.1, mode="nearest")
+        edges = feature.canny(copy, _SIGMA, 0.04, 0.1, mode="nearest")
         down, across = (ndimage.gaussian_filter(copy, _SIGMA, order) for order in ((1, 0), (0, 1)))
         turns = np.arctan2(down, across) * _SECTORS / (2 * np.pi)
         inside = edges & ((turns - np.arange(_SECTORS)[:, None, None]) % _SECTORS < 2)

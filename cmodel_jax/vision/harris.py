@@ -2,7 +2,7 @@
 
 import numpy as np
 from scipy import ndimage
-from skimage.feature import corner_harris
+from skimage import feature
 
 from cmodel_jax.vision.regions import LEAST_RADIUS, Regions, local_maxima, shrunk_copies, strongest
 
@@ -16,7 +16,9 @@ def harris(image: np.ndarray, count: int = 150) -> Regions:
     for copy, pitch in shrunk_copies(image, LEAST_RADIUS / _RADIUS, 3, 2 * _RADIUS):
         # The frame keeps the image's own corners from counting.
         framed = np.pad(ndimage.gaussian_filter(copy, 0.7), _RADIUS, "edge")
-        response = corner_harris(framed, k=0.04, sigma=1.2)[_RADIUS:-_RADIUS, _RADIUS:-_RADIUS]
+        response = feature.corner_harris(framed, k=0.04, sigma=1.2)[
+            _RADIUS:-_RADIUS, _RADIUS:-_RADIUS
+        ]
         at = local_maxima(response, _LEAST_RESPONSE)
         radii = np.full(len(at[0]), _RADIUS * pitch.mean())
         contrast = response[at] ** 0.25
