@@ -46,7 +46,7 @@ class Tuples(NamedTuple):
             if end > first + step:
                 rows = rows[rows[:, 0] < step]
             if self.size == 3:
-                most, budget = budget, budget - (np.bincount(rows[:, 0]) ** 2).sum()
+                most, budget = budget, budget - int((np.bincount(rows[:, 0]) ** 2).sum())
                 rows, coordinates = self._triangles(points[slab], types[slab], rows, most)
             else:
                 rows, coordinates = self._pairs(points[slab], types[slab], rows)
